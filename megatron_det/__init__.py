@@ -1,0 +1,40 @@
+"""Bit-exact Megatron training, and the tools to prove it.
+
+Importing this package has no side effects and does not import torch: names load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_det.collectives import register_backends as register_backends
+    from megatron_det.determinism import enable_deterministic_mode as enable_deterministic_mode
+    from megatron_det.errors import DeterminismError as DeterminismError
+    from megatron_det.errors import DeterminismWarning as DeterminismWarning
+    from megatron_det.guarantee import add_determinism_args as add_determinism_args
+    from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
+    from megatron_det.records.recorder import Recorder as Recorder
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "DeterminismError": "errors",
+    "DeterminismWarning": "errors",
+    "ProcessGroupCollection": "process_groups",
+    "Recorder": "records.recorder",
+    "add_determinism_args": "guarantee",
+    "enable_deterministic_mode": "determinism",
+    "register_backends": "collectives",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,45 @@
+"""The `megatron-det` command. Each command is a module here with `main(argv) -> exit status`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megatron_det import __version__
+from megatron_det.errors import InputError
+
+HOLDS, DIFFERS, UNUSABLE = 0, 1, 2
+
+_COMMANDS = {
+    "pretrain": "train a GPT with the built-in trainer",
+    "verify": "launch a run twice, independently, and compare every bit",
+    "diff": "show the first place where two runs differ",
+    "doctor": "check every rule against this machine",
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    return (
+        "usage: megatron-det COMMAND [--help] ...\n\n"
+        f"Bit-exact Megatron training, and the tools to prove it.\n\n{commands}\n\n"
+        "Exit status: 0 holds, 1 differs or violates, 2 unusable input or refused configuration."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else _usage())
+        return HOLDS
+    if command not in _COMMANDS:
+        problem = f"megatron-det: unknown command {command!r}\n\n" if command else ""
+        print(problem + _usage(), file=sys.stderr)
+        return UNUSABLE
+    try:
+        return importlib.import_module(f"{__name__}.{command}").main(rest)
+    except InputError as error:
+        print(f"megatron-det {command}: {error}", file=sys.stderr)
+        return UNUSABLE
+    except KeyboardInterrupt:
+        print(f"megatron-det {command}: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""The only place that patches torch or Megatron, or looks at their versions."""

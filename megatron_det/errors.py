@@ -1,0 +1,25 @@
+"""The errors that a user can cause. The command line prints them without a traceback and exits 2."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, folder or argument cannot be used. The message names the cause and the fix."""
+
+
+class DeterminismError(InputError):
+    """The requested guarantee does not hold. `violations` has one entry for each reason."""
+
+    def __init__(self, violations: str | Iterable[str]) -> None:
+        self.violations = (violations,) if isinstance(violations, str) else tuple(violations)
+        super().__init__(self.violations)
+
+    def __str__(self) -> str:
+        if len(self.violations) == 1:
+            return self.violations[0]
+        listed = "".join(f"\n  - {violation}" for violation in self.violations)
+        return f"{len(self.violations)} settings break determinism:{listed}"
+
+
+class DeterminismWarning(UserWarning):
+    """The run goes on, but something may weaken the guarantee or does not do what it seems to."""

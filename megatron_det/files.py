@@ -1,0 +1,62 @@
+"""Reading text as people save it, and writing it so that a crash leaves no half file."""
+
+import codecs
+import os
+from pathlib import Path
+
+from megatron_det.errors import InputError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_text(path: str | os.PathLike[str], *, limit: int | None = None) -> str:
+    """The file's text with "\\n" line ends, from UTF-8, -16 or -32. `limit` is in bytes."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(-1 if limit is None else limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if limit is not None and len(data) > limit:
+        raise InputError(
+            f"{path} is over the limit of {limit / 2**20:g} MiB. Check that it is the right file."
+        )
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}: {error.reason}). Save it as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    """Replace the file with `text`, or leave it as it was."""
+    target = Path(path)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft, "w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose a writable path.") from None
