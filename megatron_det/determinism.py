@@ -1,0 +1,144 @@
+"""Deterministic mode: validate, reject, switch on. The rules themselves are the tables in `rules/`."""
+
+import argparse
+import os
+import types
+import warnings
+from collections.abc import Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from megatron_det.compat import started
+from megatron_det.errors import DeterminismWarning, InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.rules import agreement
+from megatron_det.rules.environment import check_environment
+from megatron_det.rules.features import check_features
+from megatron_det.rules.report import Finding, Report, Verdict
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_enabled = Guarantee.NONE
+
+
+def enable_deterministic_mode(args: object = None, *more_configs: object) -> None:
+    """Check the environment and the configs against the guarantee that they ask for, and switch it on.
+
+    Each config is a Namespace, one of Megatron's config objects, or anything with some of their attributes.
+    Configs that have no flags for the stronger guarantees are held to the guarantee already in force.
+    Call it before importing Transformer Engine, using the GPU or building the model. It is idempotent.
+    Once torch.distributed is initialised every rank must call it, and the ranks compare their settings.
+
+    Raises:
+        DeterminismError: with every violation. Nothing has been changed.
+    """
+    global _enabled
+    import torch
+    import torch.utils.deterministic
+
+    configs = [config for config in (args, *more_configs) if config is not None]
+    report = check(*configs)
+    if _is_distributed():
+        settings = agreement.launch_settings({**os.environ, **report.defaults}, report.guarantee)
+        agreement.compare(settings, report.messages(Verdict.REFUSED), None)
+    report.raise_if_refused()
+    _warn(report.messages(Verdict.WARNING))
+    if torch.backends.cudnn.benchmark:
+        _warn(["torch.backends.cudnn.benchmark picks kernels by timing them, and is now off."])
+
+    os.environ.update(report.defaults)
+    config: Any
+    for config in filter(_needs_flag, configs):
+        config.deterministic_mode = True
+    torch.use_deterministic_algorithms(True)
+    # Filling every torch.empty costs a kernel launch, and changes no bit of a correct program.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+    _enabled = report.guarantee
+
+
+def apply_determinism_to_args(args: object) -> None:
+    """Megatron-LM's name for `enable_deterministic_mode`."""
+    enable_deterministic_mode(args)
+
+
+def apply_determinism_env(env: MutableMapping[str, str], guarantee: Guarantee = Guarantee.MODE) -> None:
+    """Validate `env`, then fill in the defaults. On `DeterminismError` it is left as it was."""
+    report = Report(guarantee, tuple(check_environment(env, guarantee)))
+    report.raise_if_refused()
+    _warn(report.messages(Verdict.WARNING))
+    env.update(report.defaults)
+
+
+def check(*configs: object, env: Mapping[str, str] | None = None) -> Report:
+    """What `enable_deterministic_mode` would find. It changes nothing, and does not import torch."""
+    for config in configs:
+        if isinstance(config, dict | list | tuple | str | int):
+            raise InputError(
+                f"a {type(config).__name__} has no settings as attributes, so none would be checked. "
+                "Pass a Namespace or a config object, such as argparse.Namespace(**settings)."
+            )
+    guarantee = max([Guarantee.MODE, *map(Guarantee.of, configs)])
+    stronger = (Guarantee.COLLECTIVES, Guarantee.LAYOUT)
+    if not any(hasattr(config, level.attribute) for config in configs for level in stronger):
+        guarantee = max(guarantee, guarantee_in_force())
+    findings = [
+        *check_environment(os.environ if env is None else env, guarantee),
+        *check_features(configs, guarantee),
+        *filter(None, map(_cannot_take_flag, configs)),
+    ]
+    return Report(guarantee, tuple(findings))
+
+
+def guarantee_in_force() -> Guarantee:
+    """The guarantee last enabled in this process, unless torch's flag has been switched off since."""
+    if not _enabled:
+        return Guarantee.NONE
+    import torch
+
+    strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+    return _enabled if strict and torch.are_deterministic_algorithms_enabled() else Guarantee.NONE
+
+
+def check_ranks_agree(group: "ProcessGroup | None" = None) -> None:
+    """Compare the settings of `group`'s ranks (by default, of all). Each of them must call it.
+
+    Raises:
+        DeterminismError: on every rank of the group, naming the global ranks that differ.
+    """
+    if _is_distributed():
+        settings = agreement.launch_settings(os.environ, guarantee_in_force())
+        agreement.compare({**settings, **agreement.pinned_settings()}, (), group)
+
+
+def _is_distributed() -> bool:
+    import torch.distributed as dist
+
+    # The "fake" backend plays one rank of a job whose other ranks do not exist.
+    return dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake"
+
+
+def _needs_flag(config: object) -> bool:
+    return not getattr(
+        config, "deterministic_mode", not isinstance(config, argparse.Namespace | types.SimpleNamespace)
+    )
+
+
+def _cannot_take_flag(config: object) -> Finding | None:
+    if not _needs_flag(config):
+        return None
+    if getattr(getattr(config, "__dataclass_params__", None), "frozen", False):
+        text = "it is frozen. Create it with deterministic_mode=True."
+    elif started.model_is_built_from(config):
+        text = "a model was built from it, and has chosen its kernels. Enable deterministic mode before that."
+    else:
+        return None
+    return Finding("deterministic_mode", "False", type(config).__name__, Verdict.REFUSED, text)
+
+
+def _warn(messages: list[str]) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # once for each node
+        for message in messages:
+            warnings.warn(message, DeterminismWarning, stacklevel=3)

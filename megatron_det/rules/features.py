@@ -1,0 +1,232 @@
+"""The table of Megatron's features by guarantees. It drives the check and docs/guarantees.md."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_det.compat import probes
+from megatron_det.guarantee import Guarantee
+from megatron_det.rules.conditions import (
+    Condition,
+    above_one,
+    differs,
+    machine_has,
+    off,
+    on,
+    one_of,
+    other_than,
+    where,
+)
+from megatron_det.rules.report import Finding, Verdict
+
+
+class Status(enum.StrEnum):
+    SUPPORTED = "supported"
+    UNVERIFIED = "not yet verified"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """`statuses` are for mode, collectives and layout. `reason` and `fix` explain the first refusal."""
+
+    name: str
+    when: Condition
+    statuses: tuple[Status, Status, Status]
+    reason: str = ""
+    fix: str = ""
+
+    def status(self, guarantee: Guarantee) -> Status:
+        return self.statuses[guarantee - Guarantee.MODE]
+
+
+def check_features(configs: Sequence[object], guarantee: Guarantee) -> list[Finding]:
+    """One finding for each feature that any of `configs` switches on."""
+    findings = []
+    for feature in FEATURES:
+        if not (match := feature.when.find(configs)):
+            continue
+        verdict, text = Verdict.OK, ""
+        if feature.status(guarantee) is Status.REFUSED:
+            verdict = Verdict.REFUSED
+            text = f"{guarantee.flag} refuses {feature.name}. {feature.reason} {feature.fix}"
+        elif feature.status(guarantee) is Status.UNVERIFIED:
+            verdict = Verdict.WARNING
+            text = f"{guarantee.flag} is not yet verified with {feature.name}. Run `megatron-det verify`."
+        source = "arguments" if match.owner.endswith("Namespace") else match.owner
+        findings.append(Finding(match.name, str(match.value), source, verdict, text))
+    return findings
+
+
+_S, _U, _R = Status.SUPPORTED, Status.UNVERIFIED, Status.REFUSED
+
+
+def _layers(symbols: str) -> Condition:
+    return where(lambda found: set(symbols) & set(found), "hybrid_layer_pattern", "hybrid_override_pattern")
+
+
+_MOE = on("num_experts", "num_moe_experts")
+_GDN = one_of("experimental_attention_variant", "gdn", "gdn2", "gated_delta_net") | _layers("G")
+_PACKED = on("sequence_packing_scheduler", "sft", "use_varlen_dataset", "dataloader_inter_document_masking")
+_FUSED_AUX_LOSS = on("moe_router_aux_loss_fusion") | (
+    on("moe_router_fusion") & ~off("moe_router_aux_loss_fusion")
+)
+_ENGINE = machine_has(lambda: probes.transformer_engine_version())
+_ORDERED_AUX_LOSS = machine_has(lambda: probes.fused_aux_loss_is_deterministic())
+
+# fmt: off
+FEATURES = (
+    Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_S, _S, _S)),
+    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_S, _S, _S)),
+    Feature("the distributed optimizer", on("use_distributed_optimizer"), (_S, _S, _S)),
+    Feature("overlapped gradient and parameter sync", on("overlap_grad_reduce", "overlap_param_gather"),
+            (_S, _S, _S)),
+    Feature("bf16", on("bf16"), (_S, _S, _S)),
+    Feature("dropout", on("hidden_dropout", "attention_dropout"), (_S, _S, _S)),
+    Feature("activation recompute", on("recompute_granularity"), (_S, _S, _S)),
+    Feature("mixture of experts", _MOE, (_S, _S, _S)),
+    Feature("sequence parallelism", on("sequence_parallel"), (_U, _U, _U)),
+    Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
+            (_U, _U, _U)),
+
+    # No deterministic path.
+    Feature("cross-entropy fusion", on("cross_entropy_loss_fusion"), (_R, _R, _R),
+            "The fused kernels are not bit-reproducible.", "Remove --cross-entropy-loss-fusion."),
+    Feature("tensor-parallel communication overlap", on("tp_comm_overlap"), (_R, _R, _R),
+            "Transformer Engine's user buffers add partial results in no fixed order.",
+            "Remove --tp-comm-overlap."),
+    Feature("the fused MoE auxiliary loss with atomics", _FUSED_AUX_LOSS & ~_ORDERED_AUX_LOSS, (_R, _R, _R),
+            "A fixed order needs a Transformer Engine whose `fused_moe_aux_loss` takes `deterministic`, "
+            "and a Megatron that passes it.",
+            "Pass --no-moe-router-aux-loss-fusion where Megatron has it, or remove --moe-router-fusion."),
+    Feature("the fused MoE auxiliary loss in fixed order", _FUSED_AUX_LOSS & _ORDERED_AUX_LOSS, (_U, _U, _U)),
+    Feature("packed sequences in gated-delta-net", _PACKED & (_GDN | _layers("K")), (_R, _R, _R),
+            "Its deterministic convolution cannot stop at the boundary between two sequences.",
+            "Train on unpacked sequences."),
+    Feature("fused gated-delta-net kernels",
+            (one_of("gdn_kernel_backend", "fla")
+             | on("gdn_pre_gated_delta_rule_fusion", "gdn_gated_output_norm_fusion")) & _GDN,
+            (_R, _R, _R), "They are not bit-reproducible.",
+            "Pass --gdn-kernel-backend torch, and leave both --gdn-*-fusion flags out."),
+    Feature("dynamic context parallelism", on("dynamic_context_parallel", "hybrid_context_parallel"),
+            (_R, _R, _R), "Megatron has no deterministic path for it.", "Use a fixed --context-parallel-size."),
+    Feature("Triton autotuning by timing", one_of("triton_autotune_mode", "auto", "record"), (_R, _R, _R),
+            "The fastest kernel, and with it the summation order, varies between runs.",
+            "Remove --triton-autotune-mode."),
+
+    # Sums that do not pass through the process group, or that Python does not see.
+    Feature("CUDA graphs",
+            other_than("cuda_graph_impl", "none")
+            | on("enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph"),
+            (_U, _R, _R), "A replay skips the Python code that orders sums and seeds dropout.",
+            "Pass --cuda-graph-impl none, and remove the other CUDA graph flags."),
+    Feature("the flex MoE dispatcher (DeepEP, HybridEP, NCCL EP)",
+            one_of("moe_token_dispatcher_type", "flex") | on("moe_enable_deepep"), (_U, _R, _R),
+            "Its own kernels add the experts' outputs across ranks.",
+            "Pass --moe-token-dispatcher-type alltoall."),
+    Feature("MoE megakernels", on("moe_megakernel_backend"), (_U, _R, _R),
+            "They add the experts' outputs across ranks themselves.", "Remove --moe-megakernel-backend."),
+    Feature("symmetric-memory all-reduce", on("symmetric_ar_type"), (_U, _R, _R),
+            "It sums in its own kernel, outside the process group.", "Remove --symmetric-ar-type."),
+    Feature("NCCL user buffers", on("nccl_ub", "gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"), (_U, _R, _R),
+            "They are registered with a native communicator, and let it pick kernels despite NCCL_ALGO.",
+            "Remove --use-nccl-ub."),
+    Feature("SHARP", on("use_sharp"), (_U, _R, _R),
+            "It moves sums into the network's switches.", "Remove --use-sharp."),
+    Feature("Megatron's fp32-accumulating reduce-scatter",
+            on("reduce_scatter_with_fp32_accumulation", "ddp_reduce_scatter_with_fp32_accumulation",
+               "gtp_remat_reduce_scatter_with_fp32_accumulation"),
+            (_U, _R, _R), "It exchanges shards and adds them with `torch.sum`, in that kernel's order.",
+            "Turn it off: fixed-order collectives accumulate in fp32 already."),
+    Feature("Megatron's batch-invariant mode", on("batch_invariant_mode"), (_U, _R, _R),
+            "It replaces torch's kernels, and brings collectives with an order of their own.",
+            "Remove --batch-invariant-mode."),
+    Feature("inference-optimized layers",
+            on("use_inference_optimized_layers", "inference_fuse_tp_communication")
+            | one_of("transformer_impl", "inference_optimized"),
+            (_U, _R, _R), "They sum over NVLink in their own kernels.", "Use another --transformer-impl."),
+
+    # Arithmetic that depends on who holds which microbatch, layer or shard.
+    Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"), (_U, _U, _R),
+            "Its kernels add each microbatch straight into `main_grad`, in floating point.",
+            "Pass --no-gradient-accumulation-fusion."),
+    Feature("deferred weight gradients",
+            on("delay_wgrad_compute", "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
+               "overlap_dispatch_backward_with_experts_wgrad"),
+            (_U, _U, _R), "They are computed outside their microbatch's backward pass.", "Turn it off."),
+    Feature("expert parallelism", above_one("expert_model_parallel_size"), (_S, _S, _R),
+            "An expert's batch mixes the microbatches of several ranks.",
+            "Pass --expert-model-parallel-size 1."),
+    Feature("an expert tensor-parallel size of its own",
+            differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & _MOE, (_U, _U, _R),
+            "Experts then have other data-parallel groups than the rest of the model.",
+            "Remove --expert-tensor-parallel-size."),
+    Feature("context parallelism", above_one("context_parallel_size"), (_U, _U, _R),
+            "It splits one microbatch's gradient over ranks.", "Pass --context-parallel-size 1."),
+    Feature("FSDP", on("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2"), (_U, _U, _R),
+            "It reduces floating-point gradients in buffers of its own.", "Use --use-distributed-optimizer."),
+    Feature("sharded weight rematerialisation",
+            above_one("gtp_weight_remat_size", "expert_gtp_weight_remat_size")
+            | (differs("tensor_parallel_num_weight_shards", "tensor_model_parallel_size")),
+            (_U, _U, _R), "It reduces floating-point gradients during each backward pass.",
+            "Keep one weight shard for each tensor-parallel rank."),
+    Feature("several optimizer instances",
+            above_one("num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"),
+            (_U, _U, _R), "Gradients are summed in two stages, within and between instances.",
+            "Pass --num-distributed-optimizer-instances 1."),
+    Feature("averaging in the collective", on("average_in_collective", "ddp_average_in_collective"),
+            (_S, _S, _R), "It divides by the data-parallel size.", "Remove --ddp-average-in-collective."),
+    Feature("fp16", on("fp16"), (_U, _U, _R),
+            "Its dynamic loss scale moves gradients off the fixed grid.", "Use --bf16."),
+    Feature("FP8 with delayed scaling", on("fp8") & ~other_than("fp8_recipe", "delayed"), (_U, _U, _R),
+            "Its scales come from the microbatches that a rank saw before.", "Train in bf16."),
+    Feature("other FP8 and FP4 recipes",
+            (on("fp8") & other_than("fp8_recipe", "delayed")) | on("fp4", "use_kitchen"), (_U, _U, _R),
+            "Cached quantised weights and stochastic rounding follow a rank's own microbatches.",
+            "Train in bf16."),
+    Feature("a batch size that changes",
+            on("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"),
+            (_U, _U, _R), "Megatron fits the sizes to the data-parallel size.",
+            "Use one --global-batch-size."),
+    Feature("per-token loss averaging", on("calculate_per_token_loss"), (_U, _U, _R),
+            "It rescales the gradients on a path of its own.", "Remove --calculate-per-token-loss."),
+    Feature("MoE balancing across microbatches",
+            (one_of("moe_router_load_balancing_type", "global_aux_loss", "quantile_balancing")
+             | on("moe_router_enable_expert_bias")) & _MOE,
+            (_U, _U, _R), "The router keeps statistics of the microbatches that its rank has seen.",
+            "Balance with aux_loss or seq_aux_loss, without an expert bias."),
+    Feature("forced MoE routing", on("moe_router_force_load_balancing", "moe_router_force_biased"),
+            (_U, _U, _R), "It draws router logits from a stream seeded by rank.", "Turn it off."),
+    Feature("multi-token prediction", on("mtp_num_layers"), (_U, _U, _R),
+            "It adds a copy of the embedding and a loss scaled by the rank's microbatch count.",
+            "Remove --mtp-num-layers."),
+    Feature("hybrid models and experimental attention",
+            on("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model",
+               "experimental_attention_variant"),
+            (_U, _U, _R), "Their layers initialise parameters and scale losses in ways of their own.",
+            "Use standard transformer layers."),
+    Feature("QK clipping", on("qk_clip"), (_U, _U, _R),
+            "It rescales weights outside the optimizer, from a rank's own attention logits.",
+            "Remove --qk-clip."),
+    Feature("optimizers other than Adam and SGD",
+            other_than("optimizer", "adam", "sgd") | on("use_layer_wise_distributed_optimizer"), (_U, _U, _R),
+            "Only an element-wise update is known not to depend on the sharding.", "Pass --optimizer adam."),
+    Feature("precision-aware and offloaded optimizers",
+            on("use_precision_aware_optimizer", "optimizer_cpu_offload"), (_U, _U, _R),
+            "Their scales, and the kernel that updates an element, depend on where a shard is cut.",
+            "Turn it off."),
+    Feature("random streams for each rank",
+            on("data_parallel_random_init", "te_rng_tracker", "use_te_rng_tracker"), (_U, _U, _R),
+            "Their state follows the rank, and not the parameter or the microbatch.", "Turn it off."),
+    Feature("data dealt by rank",
+            one_of("dataloader_type", "external") | on("sequence_packing_scheduler")
+            | (one_of("dataloader_type", "cyclic") & ~off("data_sharding")),
+            (_U, _U, _R), "Which samples share a microbatch depends on the data-parallel size.",
+            "Pass --dataloader-type single, without a packing scheduler."),
+    Feature("checkpoints tied to a layout",
+            (other_than("ckpt_format", "torch_dist")
+             | (off("dist_ckpt_optim_fully_reshardable") & on("use_distributed_optimizer"))) & on("save"),
+            (_S, _S, _R), "They cannot be resumed under another pipeline size or optimizer sharding.",
+            "Pass --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable."),
+)
+# fmt: on
