@@ -27,7 +27,7 @@ _HOMES = {
     "register_backends": "collectives",
 }
 
-__all__ = sorted(_HOMES)
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -29,10 +29,7 @@ class Guarantee(enum.IntEnum):
     @classmethod
     def of(cls, args: object) -> "Guarantee":
         """The strongest level that `args` asks for. It may lack any of the attributes."""
-        if getattr(args, "debug_deterministic_collective", False):
-            floor = cls.COLLECTIVES
-        else:
-            floor = cls.NONE
+        floor = cls.COLLECTIVES if getattr(args, "debug_deterministic_collective", False) else cls.NONE
         return max([floor, *(level for level in _FLAGS if getattr(args, level.attribute, False))])
 
 

@@ -24,6 +24,10 @@ class Patches:
             else:
                 setattr(owner, name, previous)
 
+    def forget(self) -> None:
+        """Leave every attribute as it is now."""
+        self._replaced.clear()
+
     def __bool__(self) -> bool:
         return bool(self._replaced)
 

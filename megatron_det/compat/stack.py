@@ -1,5 +1,74 @@
 """Getting torch and Megatron ready to run on this machine."""
 
+import functools
+import logging
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from megatron_det.compat.patches import Patches
+from megatron_det.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+_patches = Patches()
+
+
+@functools.cache
+def gpu_in_use() -> bool:
+    """Whether this process can see a CUDA or ROCm device. It does not initialise one."""
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def device() -> "torch.device":
+    """Where this rank computes."""
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device()) if gpu_in_use() else torch.device("cpu")
+
 
 def prepare() -> None:
     """Import Megatron, with the CPU layer when there is no GPU, and mend its known faults. Idempotent."""
+    if _patches:
+        return
+    from megatron_det.compat import cpu, cpu_megatron, faults
+
+    try:
+        if not gpu_in_use():
+            # Importing dynamo takes note of torch's functions, which must still be the real ones.
+            import torch._dynamo  # noqa: F401
+
+            cpu.install(_patches)
+            cpu_megatron.run_fusions_eagerly(_patches)
+        with warnings.catch_warnings():
+            # Pages of notes on absent optional packages. `doctor` reports those.
+            warnings.simplefilter("ignore")
+            _import_megatron()
+        if not gpu_in_use():
+            cpu_megatron.install(_patches)
+        faults.install(_patches)
+    except BaseException:
+        _patches.undo()
+        raise
+
+
+def restore() -> None:
+    """Undo every patch that `prepare` made."""
+    _patches.undo()
+
+
+def _import_megatron() -> None:
+    if not gpu_in_use():
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
+    try:
+        import megatron.core.models.gpt.gpt_layer_specs
+        import megatron.core.optimizer  # noqa: F401
+    except ModuleNotFoundError as error:
+        missing = (error.name or "").partition(".")[0]
+        package = "megatron-core" if missing == "megatron" else missing
+        raise InputError(
+            f"Megatron cannot be imported: {error}. Run `{sys.executable} -m pip install {package}`."
+        ) from error

@@ -1,0 +1,1 @@
+"""The built-in trainer, the wrapper for users' scripts, and the launcher."""

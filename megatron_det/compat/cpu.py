@@ -1,0 +1,187 @@
+"""The CPU layer: what unmodified Megatron needs from torch in order to train without a GPU.
+
+Megatron names CUDA throughout. These patches send each such request to the CPU. They apply to every Megatron
+version, and are never installed when a GPU is in use. They are attribute patches because a
+TorchFunctionMode is several times slower, and is off inside a custom backward.
+"""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_det.compat.patches import Patches
+
+_CPU = torch.device("cpu")
+
+_FACTORIES = (
+    *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "empty_strided", "eye"),
+    *("arange", "linspace", "rand", "randn", "randint", "randperm"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
+)
+_TENSOR_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+_DOES_NOTHING = (
+    *("synchronize", "set_device", "set_stream", "empty_cache", "init", "_lazy_init"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated"),
+)
+_MEMORY_COUNTERS = (
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    "device_memory_used",
+)
+
+
+def install(patches: Patches) -> None:
+    _map_devices(patches)
+    _map_random_state(patches)
+    _stand_in_for_streams(patches)
+    _answer_device_queries(patches)
+
+
+def called_from_megatron(depth: int = 2) -> bool:
+    """Whether the caller of the function that asks is Megatron's code."""
+    return sys._getframe(depth).f_globals.get("__name__", "").startswith("megatron.")
+
+
+def _is_cuda(device: object) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            if _is_cuda(kwargs.get("device")):
+                kwargs["device"] = _CPU
+            kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _moves_to_cpu(to: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(to)
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and _is_cuda(args[0]):
+            args = (_CPU, *args[1:])
+        elif _is_cuda(kwargs.get("device")):
+            kwargs["device"] = _CPU
+        return to(self, *args, **kwargs)
+
+    return move
+
+
+def _map_devices(patches: Patches) -> None:
+    # torch builds these tables of its factories on first use, by identity: let it see the real ones.
+    from torch.jit._builtins import _register_builtin
+    from torch.utils._device import _device_constructors
+
+    _device_constructors()
+    for name in _FACTORIES:
+        patches.set(torch, name, _on_cpu(getattr(torch, name)))
+        _register_builtin(getattr(torch, name), f"aten::{name}")
+    for name in _TENSOR_FACTORIES:
+        patches.set(torch.Tensor, name, _on_cpu(getattr(torch.Tensor, name)))
+    patches.set(torch.Tensor, "to", _moves_to_cpu(torch.Tensor.to))
+    patches.set(torch.nn.Module, "to", _moves_to_cpu(torch.nn.Module.to))
+    patches.set(torch.Tensor, "cuda", lambda self, *args, **kwargs: self)
+    patches.set(torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self)
+    patches.set(torch.Tensor, "record_stream", lambda self, stream: None)
+
+    # Megatron's optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor".
+    real_type = torch.Tensor.type
+
+    def tensor_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(self, *args, **kwargs)
+        if isinstance(result, str) and called_from_megatron():
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    patches.set(torch.Tensor, "type", tensor_type)
+
+    # Megatron's FSDP adapters ask for a "cuda" mesh.
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from_group = DeviceMesh.from_group
+
+    def mesh_from_group(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return from_group(group, "cpu", *args, **kwargs)
+
+    patches.set(DeviceMesh, "from_group", staticmethod(mesh_from_group))
+
+
+def _map_random_state(patches: Patches) -> None:
+    """Megatron's RNG tracker swaps the CUDA generator's state. Here, that is the CPU generator."""
+    generator = torch.default_generator
+    for module in (torch.cuda, torch.cuda.random):
+        patches.set(module, "get_rng_state", lambda device="cuda": generator.get_state())
+        patches.set(module, "set_rng_state", lambda new_state, device="cuda": generator.set_state(new_state))
+        patches.set(module, "manual_seed", lambda seed: generator.manual_seed(int(seed)))
+    patches.set(torch.cuda, "default_generators", (generator,))
+    lazy_call = torch.cuda._lazy_call
+
+    def call_now(callback: Callable[[], None], **kwargs: Any) -> None:
+        return callback() if called_from_megatron() else lazy_call(callback, **kwargs)
+
+    patches.set(torch.cuda, "_lazy_call", call_now)
+
+
+class _Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.time = time.perf_counter()
+
+    def record(self, stream: object = None) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return 1e3 * (end.time - self.time)
+
+    def wait(self, stream: object = None) -> None: ...
+    def synchronize(self) -> None: ...
+    def query(self) -> bool:
+        return True
+
+
+class _Stream(contextlib.nullcontext[None]):
+    """Work on the CPU is done when its call returns, so there is never anything to wait for."""
+
+    cuda_stream, device = 0, _CPU
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+    def wait_stream(self, stream: object) -> None: ...
+    def wait_event(self, event: object) -> None: ...
+    def synchronize(self) -> None: ...
+    def query(self) -> bool:
+        return True
+
+
+def _stand_in_for_streams(patches: Patches) -> None:
+    # Each stand-in is a function of its own, because dynamo keys its rules on their identity.
+    stream = _Stream()
+    patches.set(torch.cuda, "Stream", _Stream)
+    patches.set(torch.cuda, "Event", _Event)
+    patches.set(torch.cuda, "current_stream", lambda device=None: stream)
+    patches.set(torch.cuda, "default_stream", lambda device=None: stream)
+    patches.set(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+    patches.set(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for name in _DOES_NOTHING:
+        patches.set(torch.cuda, name, lambda *args, **kwargs: None)
+    patches.set(torch.cuda.nvtx, "range_push", lambda message: 0)
+    patches.set(torch.cuda.nvtx, "range_pop", lambda: 0)
+
+
+def _answer_device_queries(patches: Patches) -> None:
+    # An index, as on a GPU: Megatron's RoPE and FSDP break on a CPU device here.
+    patches.set(torch.cuda, "current_device", lambda: 0)
+    for name in _MEMORY_COUNTERS:
+        patches.set(torch.cuda, name, lambda device=None: 0)

@@ -1,0 +1,119 @@
+"""Mends for faults in Megatron, on any device. None changes a result that was right."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_det.compat.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    _resume_torch_adam(patches)
+    _pair_batched_sends(patches)
+    _pass_gloo_groups(patches)
+    _bind_router_gemm(patches)
+    _accept_force_all_reduce(patches)
+
+
+def start_adam_state(optimizer: Any) -> None:
+    """Give torch's Adam the state that its first step would create, so that there is some to load into."""
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) or optimizer.state:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            on_device = group.get("capturable") or group.get("fused")
+            optimizer.state[parameter].update(
+                step=torch.zeros((), device=parameter.device if on_device else "cpu"),
+                exp_avg=torch.zeros_like(parameter),
+                exp_avg_sq=torch.zeros_like(parameter),
+            )
+
+
+def _resume_torch_adam(patches: Patches) -> None:
+    """Without Transformer Engine or Apex (0.16 to 0.21), the distributed optimizer cannot resume.
+
+    It cannot describe its state before the first step. Then it loads one `step` tensor for all
+    parameters, which Adam advances once for each of them: the run diverges without a word.
+    """
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    @functools.wraps(state_dict)
+    def describe(self: Any) -> Any:
+        if not self.ddp_config.use_megatron_fsdp:
+            start_adam_state(self.optimizer)
+        return state_dict(self)
+
+    @functools.wraps(load_state_dict)
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        load_state_dict(self, *args, **kwargs)
+        for state in self.optimizer.state.values():
+            if torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].clone()
+
+    patches.set(DistributedOptimizer, "state_dict", describe)
+    patches.set(DistributedOptimizer, "load_state_dict", load)
+
+
+def _pair_batched_sends(patches: Patches) -> None:
+    """With two interleaved stages, both neighbours are one rank, and messages pair up by their order.
+
+    In 0.16 that order swaps activations and gradients: the run repeats perfectly, and is wrong.
+    """
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    batched = p2p_communication._batched_p2p_ops
+
+    def paired(**call: Any) -> Any:
+        peer = call["next_pipeline_rank"]
+        if peer != call["prev_pipeline_rank"]:
+            return batched(**call)
+        ops = [
+            dist.P2POp(dist.isend if "send" in name else dist.irecv, call[name], peer, call["group"])
+            for name in ("tensor_send_next", "tensor_recv_prev", "tensor_send_prev", "tensor_recv_next")
+            if call[name] is not None
+        ]
+        return dist.batch_isend_irecv(ops) if ops else []
+
+    patches.set(p2p_communication, "_batched_p2p_ops", paired)
+
+
+def _pass_gloo_groups(patches: Patches) -> None:
+    """0.16 refuses gloo groups beside explicit ones, and 0.21 refuses their absence. Ours may have either."""
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    setup = ProcessGroupCollection.setup_process_groups_for_optimizer
+
+    @functools.wraps(setup)
+    def with_gloo(pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True) -> Any:
+        if not (use_gloo_process_groups and hasattr(pg_collection, "check_twins")):
+            return setup(pg_collection, model_chunks, use_gloo_process_groups)
+        pg_collection.check_twins()
+        return {
+            **setup(pg_collection, model_chunks, False),
+            "intra_dp_cp_group_gloo": pg_collection.intra_dp_cp_gloo,
+            "intra_expt_dp_group_gloo": pg_collection.intra_expt_dp_gloo,
+        }
+
+    patches.set(ProcessGroupCollection, "setup_process_groups_for_optimizer", staticmethod(with_gloo))
+
+
+def _bind_router_gemm(patches: Patches) -> None:
+    """Without Transformer Engine, 0.16's router tests a name that it never bound."""
+    from megatron.core.transformer.moe import moe_utils
+
+    if not hasattr(moe_utils, "te_general_gemm"):
+        patches.set(moe_utils, "te_general_gemm", None)
+
+
+def _accept_force_all_reduce(patches: Patches) -> None:
+    """`finalize_model_grads` passes an argument that the FSDP2 wrapper does not take (0.16 to 0.21)."""
+    from megatron.core.distributed import TorchFullyShardedDataParallel as Wrapper
+
+    finish = Wrapper.finish_grad_sync
+    if "force_all_reduce" not in inspect.signature(finish).parameters:
+        patches.set(Wrapper, "finish_grad_sync", lambda self, force_all_reduce=False: finish(self))
