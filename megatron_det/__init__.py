@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megatron_det.collectives import all_reduce as all_reduce
+    from megatron_det.collectives import reduce_scatter as reduce_scatter
     from megatron_det.collectives import register_backends as register_backends
     from megatron_det.determinism import enable_deterministic_mode as enable_deterministic_mode
     from megatron_det.errors import DeterminismError as DeterminismError
@@ -23,7 +25,9 @@ _HOMES = {
     "ProcessGroupCollection": "process_groups",
     "Recorder": "records.recorder",
     "add_determinism_args": "guarantee",
+    "all_reduce": "collectives",
     "enable_deterministic_mode": "determinism",
+    "reduce_scatter": "collectives",
     "register_backends": "collectives",
 }
 

@@ -1,0 +1,58 @@
+"""Registering `det_gloo` and `det_nccl` with torch.distributed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_det.collectives.communicator import Communicator
+from megatron_det.collectives.engines import Engine, StreamEngine, ThreadEngine
+from megatron_det.collectives.group import WATCHDOG_DELAY, FixedOrderGroup, is_fixed_order
+from megatron_det.collectives.transports import GlooTransport, Transport
+from megatron_det.compat import c10d
+from megatron_det.compat.patches import Patches
+
+patches = Patches()
+
+
+def register_backends() -> None:
+    """Make `det_gloo` and `det_nccl` valid for `init_process_group` and `new_group`. Idempotent."""
+    if "det_gloo" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("det_gloo", _create_gloo, extended_api=True, devices=["cpu", "cuda"])
+        register_stream_backend("det_nccl", ("cuda",), c10d.new_nccl)
+    if not patches:
+        c10d.group_batched_p2p(patches, is_fixed_order)
+
+
+def register_stream_backend(name: str, devices: tuple[str, ...], new_native: Callable[..., Any]) -> None:
+    """Register `det_nccl`'s logic over `new_native(spec, timeout, options)`, which behaves as NCCL does."""
+    create = functools.partial(_create_nccl, name, devices, new_native)
+    dist.Backend.register_backend(name, create, extended_api=True, devices=list(devices))
+
+
+def _create_gloo(spec: Any, options: Any) -> FixedOrderGroup:
+    store, rank, size, timeout = spec.store, spec.group_rank, spec.group_size, spec.timeout
+
+    def connect() -> Transport:
+        return GlooTransport(c10d.new_gloo(store, rank, size, timeout), rank, size)
+
+    return FixedOrderGroup("det_gloo", ("cpu", "cuda"), _communicator(spec, connect, ThreadEngine()), options)
+
+
+def _create_nccl(
+    name: str, devices: tuple[str, ...], new_native: Callable[..., Any], spec: Any, options: Any
+) -> FixedOrderGroup:
+    # NCCL connects on first use, so this is cheap, but it must happen now: it may be part of a split.
+    native = new_native(spec, spec.timeout + WATCHDOG_DELAY, options)
+    transport = Transport(native, spec.group_rank, spec.group_size)
+    engine = StreamEngine(high_priority=getattr(options, "is_high_priority_stream", False))
+    owner = _communicator(spec, [transport].pop, engine)
+    owner.connect()
+    return FixedOrderGroup(name, devices, owner, getattr(native, "options", options))
+
+
+def _communicator(spec: Any, connect: Callable[[], Transport], engine: Engine) -> Communicator:
+    # torch gives the default group no list of ranks.
+    ranks = tuple(spec.global_ranks_in_group or range(spec.group_size))
+    return Communicator(spec.group_id, ranks, spec.group_rank, spec.store, spec.timeout, connect, engine)

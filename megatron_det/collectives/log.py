@@ -1,0 +1,131 @@
+"""Each rank's short memory of what it issued. Text is made only when something has gone wrong."""
+
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from megatron_det import compat
+
+LENGTH = 64
+
+_PLUMBING = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(compat.__file__) + os.sep,
+    contextlib.__file__,
+    threading.__file__,
+)
+
+
+class Call(NamedTuple):
+    """What every rank of the group must pass alike."""
+
+    name: str
+    #: The dtype and the shape of each tensor. The shape is None where ranks may differ.
+    tensors: tuple[tuple[torch.dtype, torch.Size | None], ...] = ()
+    reduction: str | None = None
+    #: The global rank of the root, destination or source.
+    peer: int | None = None
+
+    def __str__(self) -> str:
+        details = [
+            str(dtype).removeprefix("torch.") + ("" if shape is None else str(list(shape)))
+            for dtype, shape in self.tensors
+        ]
+        if len(details) > 4:
+            details[3:-1] = [f"{len(details) - 4} more of {self.elements()} elements in all"]
+        if self.reduction:
+            details.append(self.reduction)
+        if self.peer is not None:
+            details.append(f"{_PEER.get(self.name, 'to')} rank {self.peer}")
+        return f"{self.name}({', '.join(details)})"
+
+    def elements(self) -> int:
+        return sum(shape.numel() for _, shape in self.tensors if shape is not None)
+
+    def on_the_wire(self) -> object:
+        """Like native backends, the transport accepts ranks that view the same elements in other shapes."""
+        sizes = [(dtype, None if shape is None else shape.numel()) for dtype, shape in self.tensors]
+        return self.name, sizes, self.reduction, self.peer
+
+
+_PEER = {"recv": "from", "broadcast": "from", "scatter": "from"}
+
+
+class Entry:
+    __slots__ = ("call", "finished", "issued", "probe", "sequence", "site", "tag")
+
+    def __init__(self, call: Call, sequence: int, tag: int = 0) -> None:
+        self.call, self.sequence, self.tag = call, sequence, tag
+        self.site = call_site(sys._getframe(1))
+        self.issued = time.monotonic()
+        self.finished = False
+        #: For work that runs on a device: asks whether it has ended.
+        self.probe: Callable[[], bool] | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.call.name not in ("send", "recv")
+
+    def is_finished(self) -> bool:
+        if not self.finished and (probe := self.probe) is not None and probe():
+            self.finished, self.probe = True, None
+        return self.finished
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.call.name,
+            "text": str(self.call),
+            "sequence": self.sequence,
+            "peer": self.call.peer,
+            "tag": self.tag,
+            "collective": self.is_collective,
+            "site": format_site(self.site),
+            "finished": self.is_finished(),
+        }
+
+
+class Log:
+    """The recent operations of one group on this rank."""
+
+    def __init__(self) -> None:
+        self.entries: collections.deque[Entry] = collections.deque(maxlen=LENGTH)
+        self.collectives = 0
+        self._messages: collections.Counter[tuple[str, int | None, int]] = collections.Counter()
+
+    def collective(self, call: Call) -> Entry:
+        self.collectives += 1
+        return self._append(Entry(call, self.collectives))
+
+    def message(self, call: Call, tag: int) -> Entry:
+        return self._append(Entry(call, self.count_message(call.name, call.peer, tag), tag))
+
+    def count_message(self, name: str, peer: int | None, tag: int) -> int:
+        self._messages[name, peer, tag] += 1
+        return self._messages[name, peer, tag]
+
+    def _append(self, entry: Entry) -> Entry:
+        self.entries.append(entry)
+        return entry
+
+
+def call_site(frame: FrameType | None) -> tuple[str, int] | None:
+    """The nearest caller outside torch and this package."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PLUMBING):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def format_site(site: tuple[str, int] | None) -> str:
+    return "torch's own code" if site is None else f"{site[0]}:{site[1]}"

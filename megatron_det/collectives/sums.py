@@ -1,0 +1,230 @@
+"""All-reduce and reduce-scatter in the specified order, over any transport.
+
+One rank receives all W operands of an element and folds them, so the result cannot depend on how a message is
+cut. A message goes in chunks that fit the scratch, and each chunk is a generator that yields while its data
+is in flight, so that the next transfer overlaps this fold.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_det.collectives import scratch
+from megatron_det.collectives.transports import ListGatherTransport, Transport
+from megatron_det.compat import c10d
+from megatron_det.errors import DeterminismError
+from megatron_det.kernels.fold import fold, is_narrow
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# A chunk is received, folded and shared in three steps, and holds its buffers for two or all three of them.
+_RECEIVING, _STAGING = 2, 3
+_WIDE_BYTES = 1 << 20
+
+
+class Sum(NamedTuple):
+    average: bool = False
+    #: PREMUL_SUM's factor. Each rank scales its own operand, in the operand's dtype.
+    factor: float | Tensor | None = None
+
+
+def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
+    """The sum that `op` asks for, or None if any order gives the same bits. `integers` claims those too."""
+    kind = c10d.reduction_name(op)
+    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+        return Sum() if integers and kind == "SUM" and tensor.dtype in _INTEGERS else None
+    if kind == "PRODUCT":
+        raise DeterminismError(
+            f"ReduceOp.PRODUCT on {tensor.dtype}: its rounding depends on the order, and only sums have a "
+            "specified one. All-gather the operands and multiply them, or sum their logarithms."
+        )
+    if kind == "PREMUL_SUM":
+        return Sum(factor=c10d.premul_factor(op))
+    return Sum(average=kind == "AVG") if kind in ("SUM", "AVG") else None
+
+
+def vector(tensor: Tensor) -> Tensor:
+    """A contiguous tensor as one dimension of real numbers."""
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
+
+
+def all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int) -> None:
+    """Sum the vector `data` over the ranks, in place, in `limit` bytes of scratch."""
+    _all_reduce(transport, data, how, limit, keep=True, staged=how.factor is not None)
+
+
+def reduce(transport: Transport, data: Tensor, how: Sum, limit: int, root: int) -> None:
+    """Like `all_reduce`, but only rank `root` of the group has its `data` changed."""
+    _all_reduce(transport, data, how, limit, transport.rank == root, staged=True)
+
+
+def reduce_scatter(
+    transport: Transport, out: Tensor, parts: Tensor | list[Tensor], how: Sum, limit: int
+) -> None:
+    """Give rank r the sum of every rank's `parts[r]`: the rows of a matrix, or vectors of any lengths."""
+    longest = parts.shape[1] if isinstance(parts, Tensor) else max(map(len, parts))
+    if not longest:
+        return
+    if isinstance(transport, ListGatherTransport):
+        whole = torch.cat(list(parts))
+        all_reduce(transport, whole, how, limit)
+        out.copy_(whole.split([len(part) for part in parts])[transport.rank])
+        return
+    in_place = isinstance(parts, Tensor) and how.factor is None
+    buffers = _Buffers(transport, out, limit, longest, staging=0 if in_place and transport.sends_rows else 2)
+    in_place = in_place and (transport.sends_rows or longest <= buffers.width)
+    result = torch.empty_like(out) if longest > buffers.width and _overlaps_askew(out, parts) else out
+
+    def chunk(index: int, start: int) -> Iterator[None]:
+        width = min(buffers.width, longest - start)
+        window = slice(start, start + width)
+        if isinstance(parts, Tensor):
+            sent = parts[:, window] if in_place else buffers.staging(index, width).copy_(parts[:, window])
+        else:
+            sent = buffers.staging(index, width)
+            for row, part in zip(sent, parts, strict=True):
+                _pad(row, part[window])
+        scale(sent, how)
+        rows = buffers.receiving(index, width)
+        works = transport.all_to_all(rows, sent)
+        yield
+        transport.wait(works)
+        mine = result[window]
+        if len(mine) == width:
+            fold(rows, mine, average=how.average, wide=buffers.wide)
+        else:
+            fold(rows, sent[0], average=how.average, wide=buffers.wide)
+            mine.copy_(sent[0, : len(mine)])
+
+    _interleave(chunk(*place) for place in enumerate(range(0, longest, buffers.width)))
+    buffers.give_back()
+    if result is not out:
+        out.copy_(result)
+
+
+def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool) -> None:
+    size, count = transport.size, data.numel()
+    if not count:
+        return
+    if data.nbytes * size <= transport.gather_bytes:
+        _gather_and_fold(transport, data, how, limit, keep)
+    elif staged or not count % size:
+        _exchange_and_fold(transport, data, how, limit, keep, staged)
+    elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:
+        _exchange_and_fold(transport, data, how, limit, keep, staged=True)
+    else:  # Padding would copy the whole message for the sake of its last few elements.
+        for piece in data.split([count - count % size, count % size]):
+            _all_reduce(transport, piece, how, limit, keep, staged)
+
+
+def _gather_and_fold(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool) -> None:
+    """One round: every rank receives every operand."""
+    count = data.numel()
+    buffers = _Buffers(transport, data, limit, count, staging=0)
+    for start in range(0, count, buffers.width):
+        piece = mine = data if count <= buffers.width else data[start : start + buffers.width]
+        rows = buffers.receiving(0, piece.numel())
+        if how.factor is not None:
+            mine = scale(rows[transport.rank].copy_(piece), how)
+        transport.wait(transport.all_gather(rows, mine))
+        if keep:
+            fold(rows, piece, average=how.average, wide=buffers.wide)
+    buffers.give_back()
+
+
+def _exchange_and_fold(
+    transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool
+) -> None:
+    """Two rounds: each rank folds one shard of the chunk, then the ranks share their shards."""
+    size = transport.size
+    buffers = _Buffers(transport, data, limit, -(-data.numel() // size), staging=_STAGING if staged else 0)
+
+    def chunk(index: int, piece: Tensor) -> Iterator[None]:
+        width = -(-piece.numel() // size)
+        if staged:
+            shards = buffers.staging(index, width)
+            scale(_pad(shards.view(-1), piece), how)
+        else:
+            shards = piece.view(size, width)
+        rows = buffers.receiving(index, width)
+        works = transport.all_to_all(rows, shards)
+        yield
+        transport.wait(works)
+        mine = shards[transport.rank]
+        fold(rows, mine, average=how.average, wide=buffers.wide)
+        works = transport.all_gather(shards, mine)
+        yield
+        transport.wait(works)
+        if staged and keep:
+            piece.copy_(shards.view(-1)[: piece.numel()])
+
+    _interleave(chunk(*place) for place in enumerate(data.split(buffers.width * size)))
+    buffers.give_back()
+
+
+def _interleave(chunks: Iterable[Iterator[None]]) -> None:
+    """Start one chunk in each turn, then take each older one a step further. Every rank keeps this order."""
+    waiting, running = iter(chunks), collections.deque[Iterator[None]]()
+    while (chunk := next(waiting, None)) or running:
+        if chunk:
+            running.appendleft(chunk)
+        running = collections.deque(active for active in running if next(active, True) is None)
+
+
+class _Buffers:
+    """One operation's scratch: matrices of W rows and up to `width` columns, used in rotation."""
+
+    def __init__(self, transport: Transport, like: Tensor, limit: int, columns: int, staging: int) -> None:
+        size, itemsize = transport.size, like.element_size()
+        wide = 0
+        if is_narrow(like.dtype):
+            most = min(limit // 8, _WIDE_BYTES) if like.is_cpu else limit // 8
+            wide = 4 * size * max(1, min(columns, most // (4 * size)))
+        room = (limit - (limit // 8 if wide else 0)) // (_RECEIVING + staging)
+        width = max(1, min(room, transport.chunk_bytes) // (size * itemsize))
+        self.width = min(columns, width - width % 64 if width > 64 else width)
+        chunks = -(-columns // self.width)
+        self._size, self._limit, self._stride = size, limit, size * self.width
+        self._receiving, self._staging = min(chunks, _RECEIVING), min(chunks, staging)
+        self._bytes = scratch.take(
+            wide + (self._receiving + self._staging) * self._stride * itemsize, like.device
+        )
+        self._elements, self._offset = self._bytes.view(like.dtype), wide // itemsize
+        self.wide = self._bytes[:wide].view(torch.float32) if wide else None
+
+    def receiving(self, index: int, width: int) -> Tensor:
+        return self._matrix(index % self._receiving, width)
+
+    def staging(self, index: int, width: int) -> Tensor:
+        return self._matrix(self._receiving + index % self._staging, width)
+
+    def _matrix(self, slot: int, width: int) -> Tensor:
+        return self._elements.as_strided((self._size, width), (width, 1), self._offset + slot * self._stride)
+
+    def give_back(self) -> None:
+        """Only after success: a failed transfer may still write to the memory."""
+        scratch.give_back(self._bytes, self._limit)
+
+
+def _pad(row: Tensor, values: Tensor) -> Tensor:
+    row[: len(values)].copy_(values)
+    if len(values) < len(row):
+        row[len(values) :].zero_()
+    return row
+
+
+def scale(operand: Tensor, how: Sum) -> Tensor:
+    if isinstance(how.factor, Tensor):
+        return operand.mul_(how.factor.reshape(()).to(operand.device))
+    return operand if how.factor is None else operand.mul_(how.factor)
+
+
+def _overlaps_askew(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
+    """Whether writing one chunk of `out` could overwrite a later chunk of an operand."""
+    start = out.data_ptr()
+    if isinstance(parts, Tensor):
+        distance = start - parts.data_ptr()
+        return -out.nbytes < distance < parts.nbytes and distance % out.nbytes != 0
+    return any(0 < start - part.data_ptr() < part.nbytes for part in parts)

@@ -1,0 +1,150 @@
+"""Moving data between the ranks of a group, over a native backend. Nothing here adds floats.
+
+Every tensor is contiguous, or a matrix with contiguous rows where that is stated. A method that returns works
+has only started the transfer.
+"""
+
+import datetime
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_det.compat import c10d
+
+Works = Sequence[Any]
+
+
+def wait(works: Iterable[Any], timeout: datetime.timedelta | None = None) -> None:
+    for work in works:
+        if work is not None:
+            work.wait(timeout) if timeout else work.wait()
+
+
+class Transport:
+    """NCCL's way: whole collectives on contiguous buffers, matched by the order in which they are issued."""
+
+    #: An all-reduce takes one round instead of two when all the operands together fit in this many bytes.
+    gather_bytes = 4 << 20
+    #: The most that one round moves, if scratch allows.
+    chunk_bytes = 1 << 30
+    #: Whether `all_to_all` can send rows that are not adjacent in memory.
+    sends_rows = False
+    #: Whether the backend's own integer sums are the faster ones.
+    sums_integers = True
+    #: Whether CUDA tensors must be copied to the host first.
+    host_only = False
+
+    def __init__(self, native: Any, rank: int, size: int) -> None:
+        self.native, self.rank, self.size = native, rank, size
+        self.timeout: datetime.timedelta | None = None
+
+    def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
+        """Start an operation. `signature` is equal on ranks that issued the same one."""
+        self.timeout = timeout
+
+    def device(self) -> torch.device:
+        """Where to put a message of our own."""
+        return (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_initialized()
+            else torch.device("cpu")
+        )
+
+    def wait(self, works: Works) -> None:
+        wait(works)
+
+    def start(self, method: str, *args: Any, **options: Any) -> Works:
+        """Call one of the native backend's collectives."""
+        if self.timeout:
+            options["timeout"] = self.timeout
+        return [c10d.call_native(self.native, method, *args, **options)]
+
+    def run(self, method: str, *args: Any, **options: Any) -> None:
+        wait(self.start(method, *args, **options))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
+        """Send row r of `sent` to rank r, and receive its row for this rank as row r of `received`."""
+        return self.start("alltoall_base", received.view(torch.uint8), sent.view(torch.uint8), [], [])
+
+    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
+        """Fill row r of `rows` with rank r's `mine`, which may be this rank's row."""
+        return self.start("_allgather_base", rows.view(-1).view(torch.uint8), mine.view(torch.uint8))
+
+    def all_gather_list(self, outputs: list[Tensor], mine: Tensor) -> Works:
+        return self.start("allgather", [outputs], [mine])
+
+    def all_to_all_list(self, outputs: list[Tensor], inputs: list[Tensor]) -> Works:
+        return self.start("alltoall", outputs, inputs)
+
+    def exact_reduce_scatter(self, output: Tensor, parts: Tensor | list[Tensor], op: Any) -> None:
+        """A reduce-scatter whose result does not depend on the order."""
+        if isinstance(parts, Tensor):
+            self.run("_reduce_scatter_base", output.view(-1), parts.view(-1), reduceOp=op)
+        else:
+            self.run("reduce_scatter", [output], [parts], reduceOp=op)
+
+
+class GlooTransport(Transport):
+    """Sends and receives in place, which beats gloo's own all-gather, all-to-all and reduce-scatter.
+
+    Messages are tagged with the operation's signature. Ranks that issued different operations then wait, and
+    are diagnosed, where gloo would abort the process or deliver a short message in silence.
+    """
+
+    gather_bytes = 256 << 10
+    chunk_bytes = 4 << 20
+    sends_rows = True
+    sums_integers = False
+    host_only = True
+
+    def __init__(self, native: Any, rank: int, size: int) -> None:
+        super().__init__(native, rank, size)
+        # Each rank starts with another peer, so that none is everyone's first.
+        self._peers = [(rank + step) % size for step in range(1, size)]
+        self._tag = 0
+
+    def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
+        self.timeout = timeout
+        self._tag = zlib.crc32(repr(signature).encode()) >> 2 | 1 << 30
+
+    def wait(self, works: Works) -> None:
+        wait(works, self.timeout)
+
+    def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Works:
+        native, tag = self.native, self._tag
+        works = [native.recv([outputs[peer]], peer, tag) for peer in reversed(self._peers)]
+        works += [native.send([inputs[peer]], peer, tag) for peer in self._peers]
+        output, mine = outputs[self.rank], inputs[self.rank]
+        if output.data_ptr() != mine.data_ptr():
+            output.view(-1).copy_(mine.view(-1))
+        return works
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
+        return self._exchange(received.unbind(), sent.unbind())
+
+    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
+        return self._exchange(rows.unbind(), [mine] * self.size)
+
+    def all_gather_list(self, outputs: list[Tensor], mine: Tensor) -> Works:
+        return self._exchange(outputs, [mine] * self.size)
+
+    def all_to_all_list(self, outputs: list[Tensor], inputs: list[Tensor]) -> Works:
+        return self._exchange(outputs, inputs)
+
+    def exact_reduce_scatter(self, output: Tensor, parts: Tensor | list[Tensor], op: Any) -> None:
+        vectors = [part.view(-1) for part in parts]
+        whole = torch.cat(vectors)
+        self.run("allreduce", [whole], reduceOp=op)
+        output.view(-1).copy_(whole.split([len(vector) for vector in vectors])[self.rank])
+
+
+class ListGatherTransport(Transport):
+    """For a wrapper group of which only the list form of all-gather is known to work."""
+
+    gather_bytes = 1 << 62
+
+    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
+        return self.all_gather_list(list(rows.unbind()), mine.clone())
