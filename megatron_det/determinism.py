@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from megatron_det.compat import started
+from megatron_det.compat import autotune, started
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules import agreement
@@ -56,6 +56,7 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+    autotune.pin_triton_kernels()
     _enabled = report.guarantee
 
 

@@ -1,6 +1,6 @@
 """What is installed on this machine, found without initialising CUDA or importing the package in question.
 
-Importing Transformer Engine or starting CUDA would freeze the very settings that the caller is about to check.
+Importing Transformer Engine or starting CUDA would freeze the settings that the caller is about to check.
 """
 
 import ast
@@ -49,6 +49,14 @@ def apex_version() -> str | None:
 
 def triton_version() -> str | None:
     return _version("triton", "language", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
+
+
+def megatron_version() -> str | None:
+    """From the source that an import finds: a checkout on PYTHONPATH may hide an installed wheel."""
+    if imported := getattr(sys.modules.get("megatron.core"), "__version__", None):
+        return str(imported)
+    source = _package_file("megatron.core", "package_info.py")
+    return runpy.run_path(str(source)).get("__version__", "unknown") if source else None
 
 
 def nccl_version() -> str | None:

@@ -27,7 +27,9 @@ def launch_settings(env: Mapping[str, str], guarantee: Guarantee) -> dict[str, o
         settings[name] = str(settings[name]).lower()
     if triton_caches_autotuning(env):
         settings["TRITON_CACHE_DIR"] = env.get("TRITON_CACHE_DIR")
-    versions = {"torch": str(torch.__version__), **probes.library_versions()}
+    # Without the part after "+": Megatron asks git for it, which may not answer on every node.
+    megatron = (probes.megatron_version() or "").partition("+")[0]
+    versions = {"torch": str(torch.__version__), "megatron-core": megatron, **probes.library_versions()}
     settings.update({f"the version of {name}": version for name, version in versions.items()})
     for name in ("fp32_precision", "allow_bf16_reduced_precision_reduction"):
         settings[f"torch.backends.cuda.matmul.{name}"] = getattr(torch.backends.cuda.matmul, name, None)

@@ -1,0 +1,113 @@
+"""`megatron-det doctor`: every rule, checked against this machine."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_det.cli import DIFFERS, HOLDS
+from megatron_det.cli.output import print_json, print_table
+from megatron_det.compat import probes, stack
+from megatron_det.determinism import check
+from megatron_det.errors import DeterminismError
+from megatron_det.guarantee import add_determinism_args
+from megatron_det.rules import agreement
+from megatron_det.rules.machine import Machine
+from megatron_det.rules.report import Report, Verdict
+
+_TITLES = {"transformer_engine": "Transformer Engine", "apex": "Apex", "triton": "Triton", "nccl": "NCCL"}
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det doctor",
+        description="Check every rule against this machine. On several ranks, also compare their settings "
+        "and check the summation order of the fixed-order backend.",
+    )
+    parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    args = add_determinism_args(parser).parse_args(argv)
+    from megatron_det.training import launch
+
+    report = check(args)
+    if launch.world_size(args.nproc) == 1:
+        return _conclude(_describe(report), args.json)
+    os.environ.update(report.defaults)
+    # gloo, so that the ranks can still meet and report when NCCL's settings are the problem.
+    return launch.run_job(_on_every_rank, (report, args.json), args.nproc, backend="gloo")
+
+
+def _describe(report: Report) -> dict[str, Any]:
+    import torch
+
+    versions = {"torch": str(torch.__version__), "megatron-core": probes.megatron_version()}
+    return {
+        "guarantee": report.guarantee.label,
+        "rules": [
+            {"name": f.name, "value": f.value, "source": f.source, "verdict": f.verdict, "reason": f.text}
+            for f in report.findings
+        ],
+        "libraries": {**versions, **probes.library_versions()},
+        "chips": Machine.detect(os.environ).chips,
+        "warnings": report.messages(Verdict.WARNING),
+        "problems": report.messages(Verdict.REFUSED),
+    }
+
+
+def _on_every_rank(report: Report, as_json: bool) -> int:
+    import torch.distributed as dist
+
+    from megatron_det.collectives import check_order, register_backends
+    from megatron_det.training.launch import native_backend
+
+    result = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
+    # Nodes with different numbers of GPUs for each rank could choose different backends, and then hang.
+    backend = f"det_{native_backend()}"
+    settings = {**agreement.launch_settings(os.environ, report.guarantee), "the backend": backend}
+    try:
+        agreement.compare(settings, result["problems"], None)
+    except DeterminismError as error:
+        result["problems"] = list(error.violations)
+    else:
+        register_backends()
+        order = check_order(dist.new_group(backend=backend), stack.device())
+        result["order"] = {"backend": backend, "holds": order.holds, "verdict": str(order)}
+        result["problems"] = list(order.failures)
+    if dist.get_rank() == 0:
+        _conclude(result, as_json)
+    dist.barrier()  # A launcher ends every rank as soon as one exits with an error.
+    return DIFFERS if result["problems"] else HOLDS
+
+
+def _conclude(result: dict[str, Any], as_json: bool) -> int:
+    holds = not result["problems"]
+    if as_json:
+        print_json({"holds": holds, **result})
+    else:
+        _print(result)
+    sys.stdout.flush()
+    return HOLDS if holds else DIFFERS
+
+
+def _print(result: dict[str, Any]) -> None:
+    def shown(value: str | None) -> str:
+        return "-" if value is None else value if value and value.isprintable() else repr(value)
+
+    rules = [
+        (rule["name"], shown(rule["value"]), rule["source"], rule["verdict"]) for rule in result["rules"]
+    ]
+    print_table(("variable", "value", "from", "verdict"), rules)
+    print()
+    rows = [(_TITLES.get(name, name), version or "absent") for name, version in result["libraries"].items()]
+    print_table(("component", "found"), [*rows, ("GPUs", " ".join(result["chips"]) or "none")])
+    print()
+    if result.get("order"):
+        print(f"The {result['ranks']} ranks have the same settings.")
+        print(f"{result['order']['backend']}: {result['order']['verdict']}")
+    elif "ranks" in result:
+        print("The summation order was not checked, because of the problems below.")
+    for label, messages in (("warning", result["warnings"]), ("problem", result["problems"])):
+        for message in messages:
+            print(f"{label}: {message}")
+    print(f"--{result['guarantee']} {'would be refused' if result['problems'] else 'can run'} here.")

@@ -1,0 +1,106 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_det.guarantee import Guarantee
+from megatron_det.rules import nccl
+from megatron_det.rules.machine import Machine
+
+PAGE = Path(__file__).parents[4] / "docs" / "environment.md"
+DOCUMENTED = re.findall(r"^\| `(.+?)` \| (ok|warning|refused) \| (ok|refused) \|", PAGE.read_text(), re.M)
+
+
+def verdict(value, guarantee=Guarantee.MODE, chip="sm_80"):
+    objection = nccl.judge_algorithms(value, guarantee, Machine((chip,)))
+    return objection.verdict if objection else "ok"
+
+
+def allowed(value, function):
+    return nccl.parse(value, nccl.ALGORITHMS)[function].allowed
+
+
+def test_the_documented_examples_get_the_documented_verdicts():
+    assert len(DOCUMENTED) > 10
+    found = [(value, verdict(value), verdict(value, Guarantee.COLLECTIVES)) for value, _, _ in DOCUMENTED]
+    assert found == DOCUMENTED
+
+
+def test_a_later_entry_replaces_the_list_of_its_function_alone():
+    value = "ring,collnetdirect;allreduce:tree;ALLGATHER:^ring"
+    assert allowed(value, "Reduce") == {"Ring", "CollNetDirect"}
+    assert allowed(value, "AllReduce") == {"Tree"}
+    assert allowed(value, "AllGather") == set(nccl.ALGORITHMS) - {"Ring"}
+
+
+@pytest.mark.parametrize(
+    "value", ["Ring,", ",Ring", "Ring;", "Ring;;", ":Ring", "Ring:", "Ring;reduce::ring:x"]
+)
+def test_empty_tokens_are_skipped_as_strtok_skips_them(value):
+    assert all(allowed(value, function) == {"Ring"} for function in nccl.FUNCTIONS)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (" ", "white space"),
+        ("Ring\r", "white space"),
+        ("Ring,^NVLS", "only at the start"),
+        ("^^NVLS", "only at the start"),
+        ("Rings", "not one of Tree"),
+        ('"Ring"', "not one of Tree"),
+        ("all_reduce:Ring", "not one of Broadcast"),
+        ("allreduce:Ring;Tree", "only the first entry"),
+        (";Ring", "only the first entry"),
+        (":", "is empty"),
+    ],
+)
+def test_what_nccl_cannot_parse_is_refused_under_every_guarantee(value, cause):
+    for guarantee in (Guarantee.MODE, Guarantee.COLLECTIVES, Guarantee.LAYOUT):
+        objection = nccl.judge_algorithms(value, guarantee, Machine())
+        assert objection.verdict == "refused"
+        assert cause in objection.text
+
+
+def test_excluding_nvls_warns_that_tree_remains_possible():
+    objection = nccl.judge_algorithms("^NVLS", Guarantee.MODE, Machine(("sm_90",)))
+    assert objection.verdict == "warning"
+    assert re.match(r"Tree\b.* remain possible", objection.text)
+
+
+@pytest.mark.parametrize("value", ["Ring,NVLS", "", "allreduce:ring", "^Tree"])
+def test_nvls_for_sums_is_refused_on_hopper_alone(value):
+    assert verdict(value, chip="sm_90") == "refused"
+    assert verdict(value, chip="sm_100") == "warning"
+    assert verdict(value, Guarantee.COLLECTIVES, chip="sm_90") == "ok"
+
+
+def test_fixed_order_collectives_are_suggested_only_where_they_would_help():
+    def text(value):
+        return nccl.judge_algorithms(value, Guarantee.MODE, Machine()).text
+
+    assert "--deterministic-collectives" in text("Ring,Tree")
+    assert "--deterministic-collectives" not in text("Tree")
+
+
+@given(st.lists(st.sampled_from(nccl.ALGORITHMS), min_size=1), st.randoms(use_true_random=False))
+def test_case_order_and_per_function_spelling_never_change_the_verdict(names, random):
+    def respelt():
+        listed = ",".join(random.sample(names, len(names)))
+        return "".join(random.choice([letter.lower(), letter.upper()]) for letter in listed)
+
+    each = ";".join(f"{function}:{respelt()}" for function in nccl.FUNCTIONS)
+    assert verdict(respelt()) == verdict(each) == verdict(",".join(names))
+
+
+@given(st.sets(st.sampled_from(nccl.ALGORITHMS)))
+def test_an_exclusion_passes_silently_exactly_when_it_leaves_ring_and_nothing_unsafe(excluded):
+    safe = "Ring" not in excluded and excluded >= {"Tree", "NVLS", "NVLSTree", "PAT"}
+    assert (verdict("^" + ",".join(sorted(excluded))) == "ok") == safe
+
+
+@given(st.text("RingTree,;:^ allreduce"))
+def test_any_text_gets_a_verdict(value):
+    assert verdict(value) in ("ok", "warning", "refused")
