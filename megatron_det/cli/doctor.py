@@ -61,7 +61,7 @@ def _on_every_rank(report: Report, as_json: bool) -> int:
     from megatron_det.collectives import check_order, register_backends
     from megatron_det.training.launch import native_backend
 
-    result = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
+    result: dict[str, Any] = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
     # Nodes with different numbers of GPUs for each rank could choose different backends, and then hang.
     backend = f"det_{native_backend()}"
     settings = {**agreement.launch_settings(os.environ, report.guarantee), "the backend": backend}

@@ -57,7 +57,7 @@ def compare(settings: Settings, violations: Sequence[str], group: "ProcessGroup 
     me, ranks = dist.get_rank(), sorted(dist.get_process_group_ranks(group or dist.group.WORLD))
     members = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
     root = dist.PrefixStore(f"megatron_det/settings/{members}", started.rendezvous_store())
-    store = dist.PrefixStore(str(root.add(f"calls/{me}", 1)), root)
+    store: Any = dist.PrefixStore(str(root.add(f"calls/{me}", 1)), root)
     store.set(str(me), json.dumps([settings, list(violations)]))
     if me == ranks[0]:
         problems = _decide(store, ranks)
