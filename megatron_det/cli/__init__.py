@@ -14,6 +14,7 @@ _COMMANDS = {
     "verify": "launch a run twice, independently, and compare every bit",
     "diff": "show the first place where two runs differ",
     "doctor": "check every rule against this machine",
+    "bench": "measure the cost of determinism",
 }
 
 

@@ -1,7 +1,9 @@
 """Registering `det_gloo` and `det_nccl` with torch.distributed."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -35,9 +37,25 @@ def _create_gloo(spec: Any, options: Any) -> FixedOrderGroup:
     store, rank, size, timeout = spec.store, spec.group_rank, spec.group_size, spec.timeout
 
     def connect() -> Transport:
-        return GlooTransport(c10d.new_gloo(store, rank, size, timeout), rank, size)
+        with _threads_do_not_preempt():
+            return GlooTransport(c10d.new_gloo(store, rank, size, timeout), rank, size)
 
     return FixedOrderGroup("det_gloo", ("cpu", "cuda"), _communicator(spec, connect, ThreadEngine()), options)
+
+
+@contextlib.contextmanager
+def _threads_do_not_preempt() -> Iterator[None]:
+    """Threads that start in this block inherit Linux's batch policy: the same share of CPU, without preemption.
+
+    gloo's socket thread spins while another thread holds a connection's lock. When cores are scarce and its
+    wake-up has preempted the holder, it spins for a whole time slice: milliseconds for each message.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _create_nccl(

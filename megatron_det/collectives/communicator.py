@@ -202,7 +202,9 @@ def run_staged(body: Body, inputs: list[Tensor], outputs: list[Tensor], *, host:
 
 
 def needs_staging(tensor: Tensor, host: bool) -> bool:
-    return not tensor.is_contiguous() or (host and not tensor.is_cpu)
+    # A wrapper subclass, such as a functional collective's result, has no memory of its own to send.
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return wrapper or not tensor.is_contiguous() or (host and not tensor.is_cpu)
 
 
 def stage(tensor: Tensor, host: bool, *, read: bool = True) -> Tensor:

@@ -117,8 +117,6 @@ class StreamEngine:
 
     def run(self, job: Job, entry: Entry, tensors: list[Tensor], result: list[Tensor], wait: bool) -> Done:
         if not tensors or not tensors[0].is_cuda:
-            if self._last is not None:
-                self._last[1].synchronize()
             job()
             entry.finished = True
             return Done(result)
@@ -129,7 +127,7 @@ class StreamEngine:
                 self._side = torch.cuda.Stream(device, priority=self._priority)
             stream = self._side
             stream.wait_stream(current)
-        self.follow(stream)
+        self._follow(stream)
         with torch.cuda.device(device), torch.cuda.stream(stream):
             job()
         event = stream.record_event()
@@ -145,7 +143,7 @@ class StreamEngine:
             entry.finished = True
         return StreamWork(result, stream, event, held)
 
-    def follow(self, stream: Any) -> None:
+    def _follow(self, stream: Any) -> None:
         """Make `stream` wait for the group's latest collective."""
         if (
             self._last is not None

@@ -42,7 +42,7 @@ def reduce_scatter(
     inputs = [input] if isinstance(input, Tensor) else list(input)
     if is_fixed_order(group):
         if isinstance(input, Tensor):
-            c10d.call_native(group, "_reduce_scatter_base", output, input, reduceOp=op, asyncOp=False).wait()
+            c10d.public("reduce_scatter")(output, input, op, group)
         else:
             dist.reduce_scatter(output, inputs, op, group)
         return

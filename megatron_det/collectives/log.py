@@ -6,11 +6,13 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import typing_extensions
 
 from megatron_det import compat
 
@@ -22,6 +24,8 @@ _PLUMBING = (
     os.path.dirname(compat.__file__) + os.sep,
     contextlib.__file__,
     threading.__file__,
+    warnings.__file__,
+    typing_extensions.__file__,  # torch's deprecated names pass through it.
 )
 
 

@@ -9,8 +9,8 @@ from megatron_det.collectives import reductions
 from megatron_det.collectives.arguments import Options, describe, listed, nested, require_dense
 from megatron_det.collectives.communicator import Body, Communicator
 from megatron_det.collectives.log import Call
-from megatron_det.collectives.transports import Transport
-from megatron_det.collectives.work import Done
+from megatron_det.collectives.transports import Transport, wait
+from megatron_det.collectives.work import Done, NativeWork
 from megatron_det.errors import InputError
 
 Tensors = Tensor | list[Tensor]
@@ -88,7 +88,7 @@ class Collectives:
         inputs, outputs = (tensors, []) if how.root == self.communicator.rank else ([], tensors)
 
         def start(transport: Transport, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-            return transport.start("broadcast", inputs or outputs, rootRank=how.root)
+            return transport.broadcast((inputs or outputs)[0], how.root)
 
         return self._move(
             Call("broadcast", describe(tensors), peer=self._root(how)), inputs, outputs, start, how
@@ -191,16 +191,25 @@ class Collectives:
         return self._move(call, [input], [output], start, Options.parse(args, kwargs))
 
     def barrier(self, *args: Any, **kwargs: Any) -> Done:
-        how = Options.parse(args, kwargs)
-        return self._move(
-            Call("barrier"), [], [], lambda transport, *_: transport.start("barrier", **how.devices), how
-        )
+        how, owner = Options.parse(args, kwargs), self.communicator
+        # Waiting for NCCL's barrier blocks the host, so an asynchronous one leaves that to the caller.
+        deferred: list[Any] | None = [] if owner.enqueues and not how.wait else None
+
+        def start(transport: Transport, *_: list[Tensor]) -> Any:
+            works = transport.start("barrier", **how.devices)
+            if deferred is None:
+                return works
+            deferred.extend(works)
+            return []
+
+        work = self._move(Call("barrier"), [], [], start, how)
+        return NativeWork([], deferred, lambda timeout: wait(deferred, timeout)) if deferred else work
 
     def monitored_barrier(
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every barrier here names all the ranks that did not arrive."""
-        self.barrier(timeout=timeout).wait()
+        self.barrier(timeout).wait()
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced

@@ -7,6 +7,7 @@ is waiting to raise an error.
 import atexit
 import json
 import logging
+import os
 import sys
 import threading
 import time
@@ -28,6 +29,14 @@ _QUESTIONS = "megatron_det/questions"
 
 _lock = threading.Lock()
 _monitor: "_Monitor | None" = None
+
+
+def _reset_in_child() -> None:
+    global _lock, _monitor
+    _lock, _monitor = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
 
 
 def watch(owner: "Communicator") -> None:
@@ -59,7 +68,7 @@ def investigate(owner: "Communicator", entry: Entry) -> str:
         monitor.failure = monitor.failure or verdict
         monitor.publish()
         return verdict
-    except (dist.DistError, ValueError):
+    except (RuntimeError, ValueError):
         return (
             "Died: the rendezvous store does not answer, so its host has probably ended. That is rank 0, or "
             "the launcher on rank 0's node."
@@ -87,7 +96,11 @@ class _Monitor:
         """A connection of our own: the main thread may be blocked in a call on the shared one."""
         with self._lock:
             if self._store is None:
-                self._store = c10d.default_store().clone()  # type: ignore[attr-defined]
+                shared: Any = c10d.default_store()
+                shared.add(
+                    _QUESTIONS, 0
+                )  # Fails at once if the host has gone. Connecting would keep retrying.
+                self._store = shared.clone()
             return self._store
 
     def _run(self) -> None:
@@ -96,7 +109,7 @@ class _Monitor:
             try:
                 if reachable and dist.is_initialized() and self.store().add(_QUESTIONS, 0) > self._answered:
                     self.publish()
-            except (dist.DistError, ValueError):
+            except (RuntimeError, ValueError):
                 reachable = False
             for owner in self.groups:
                 if owner.enqueues and owner.failure is None:

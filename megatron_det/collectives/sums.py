@@ -16,7 +16,7 @@ from megatron_det.collectives import scratch
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat import c10d
 from megatron_det.errors import DeterminismError
-from megatron_det.kernels.fold import fold, is_narrow
+from megatron_det.kernels.fold import fold, fold_around, is_narrow
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # A chunk is received, folded and shared in three steps, and holds its buffers for two or all three of them.
@@ -75,7 +75,7 @@ def reduce_scatter(
     in_place = isinstance(parts, Tensor) and how.factor is None
     buffers = _Buffers(transport, out, limit, longest, staging=0 if in_place and transport.sends_rows else 2)
     in_place = in_place and (transport.sends_rows or longest <= buffers.width)
-    result = torch.empty_like(out) if longest > buffers.width and _overlaps_askew(out, parts) else out
+    result = torch.empty_like(out) if _overlaps_askew(out, parts) else out
 
     def chunk(index: int, start: int) -> Iterator[None]:
         width = min(buffers.width, longest - start)
@@ -91,12 +91,12 @@ def reduce_scatter(
         works = transport.all_to_all(rows, sent)
         yield
         transport.wait(works)
-        mine = result[window]
+        own, mine = sent[transport.rank], result[window]
         if len(mine) == width:
-            fold(rows, mine, average=how.average, wide=buffers.wide)
+            _fold(transport, rows, own, mine, how, buffers)
         else:
-            fold(rows, sent[0], average=how.average, wide=buffers.wide)
-            mine.copy_(sent[0, : len(mine)])
+            _fold(transport, rows, own, own, how, buffers)
+            mine.copy_(own[: len(mine)])
 
     _interleave(chunk(*place) for place in enumerate(range(0, longest, buffers.width)))
     buffers.give_back()
@@ -153,7 +153,7 @@ def _exchange_and_fold(
         yield
         transport.wait(works)
         mine = shards[transport.rank]
-        fold(rows, mine, average=how.average, wide=buffers.wide)
+        _fold(transport, rows, mine, mine, how, buffers)
         works = transport.all_gather(shards, mine)
         yield
         transport.wait(works)
@@ -162,6 +162,16 @@ def _exchange_and_fold(
 
     _interleave(chunk(*place) for place in enumerate(data.split(buffers.width * size)))
     buffers.give_back()
+
+
+def _fold(
+    transport: Transport, rows: Tensor, own: Tensor, out: Tensor, how: Sum, buffers: "_Buffers"
+) -> None:
+    """Fold what `all_to_all` received. `own` is the row that this rank sent to itself."""
+    if transport.sends_rows:
+        fold_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
+    else:
+        fold(rows, out, average=how.average, wide=buffers.wide)
 
 
 def _interleave(chunks: Iterable[Iterator[None]]) -> None:
@@ -222,9 +232,11 @@ def scale(operand: Tensor, how: Sum) -> Tensor:
 
 
 def _overlaps_askew(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
-    """Whether writing one chunk of `out` could overwrite a later chunk of an operand."""
+    """Whether `out` overlaps an operand in other columns than its own, and so could overwrite it too early."""
     start = out.data_ptr()
     if isinstance(parts, Tensor):
         distance = start - parts.data_ptr()
         return -out.nbytes < distance < parts.nbytes and distance % out.nbytes != 0
-    return any(0 < start - part.data_ptr() < part.nbytes for part in parts)
+    return any(
+        start != part.data_ptr() and -out.nbytes < start - part.data_ptr() < part.nbytes for part in parts
+    )

@@ -30,7 +30,8 @@ class Transport:
     gather_bytes = 4 << 20
     #: The most that one round moves, if scratch allows.
     chunk_bytes = 1 << 30
-    #: Whether `all_to_all` can send rows that are not adjacent in memory.
+    #: Whether `all_to_all` sends row by row. It then takes rows that are not adjacent in memory, and leaves
+    #: this rank's own row of `received` unwritten.
     sends_rows = False
     #: Whether the backend's own integer sums are the faster ones.
     sums_integers = True
@@ -79,6 +80,9 @@ class Transport:
     def all_to_all_list(self, outputs: list[Tensor], inputs: list[Tensor]) -> Works:
         return self.start("alltoall", outputs, inputs)
 
+    def broadcast(self, tensor: Tensor, root: int) -> Works:
+        return self.start("broadcast", [tensor], rootRank=root)
+
     def exact_reduce_scatter(self, output: Tensor, parts: Tensor | list[Tensor], op: Any) -> None:
         """A reduce-scatter whose result does not depend on the order."""
         if isinstance(parts, Tensor):
@@ -94,8 +98,8 @@ class GlooTransport(Transport):
     are diagnosed, where gloo would abort the process or deliver a short message in silence.
     """
 
-    gather_bytes = 256 << 10
-    chunk_bytes = 4 << 20
+    gather_bytes = 1 << 20
+    chunk_bytes = 8 << 20
     sends_rows = True
     sums_integers = False
     host_only = True
@@ -113,17 +117,17 @@ class GlooTransport(Transport):
     def wait(self, works: Works) -> None:
         wait(works, self.timeout)
 
-    def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Works:
+    def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, own: bool = True) -> Works:
         native, tag = self.native, self._tag
         works = [native.recv([outputs[peer]], peer, tag) for peer in reversed(self._peers)]
         works += [native.send([inputs[peer]], peer, tag) for peer in self._peers]
         output, mine = outputs[self.rank], inputs[self.rank]
-        if output.data_ptr() != mine.data_ptr():
+        if own and output.data_ptr() != mine.data_ptr():
             output.view(-1).copy_(mine.view(-1))
         return works
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
-        return self._exchange(received.unbind(), sent.unbind())
+        return self._exchange(received.unbind(), sent.unbind(), own=False)
 
     def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
         return self._exchange(rows.unbind(), [mine] * self.size)
@@ -133,6 +137,19 @@ class GlooTransport(Transport):
 
     def all_to_all_list(self, outputs: list[Tensor], inputs: list[Tensor]) -> Works:
         return self._exchange(outputs, inputs)
+
+    def broadcast(self, tensor: Tensor, root: int) -> Works:
+        """A binomial tree: counted from the root, a rank's parent is the rank without its highest bit."""
+        place = (self.rank - root) % self.size
+        if place:
+            parent = place - (1 << place.bit_length() - 1)
+            self.wait([self.native.recv([tensor], (root + parent) % self.size, self._tag)])
+        children = [place + (1 << bit) for bit in range(place.bit_length(), self.size.bit_length())]
+        return [
+            self.native.send([tensor], (root + child) % self.size, self._tag)
+            for child in children
+            if child < self.size
+        ]
 
     def exact_reduce_scatter(self, output: Tensor, parts: Tensor | list[Tensor], op: Any) -> None:
         vectors = [part.view(-1) for part in parts]

@@ -51,6 +51,12 @@ def call_native(native: Any, method: str, *args: Any, **fields: Any) -> Any:
     return getattr(native, method)(*args, options)
 
 
+def public(name: str) -> Callable[..., Any]:
+    """torch's one-tensor `all_gather` or `reduce_scatter`, under the name that is not deprecated."""
+    old = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}[name]
+    return getattr(dist, f"{name}_single", None) or getattr(dist, old)
+
+
 def reduction_name(op: Any) -> str:
     """`"SUM"` and so on, for a `ReduceOp` or one of its constants."""
     return _REDUCTIONS[int(getattr(op, "op", op))]

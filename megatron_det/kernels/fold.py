@@ -51,6 +51,25 @@ def fold_with_torch(rows: Tensor, out: Tensor, *, average: bool = False, wide: T
         out[start : start + width].copy_(total)
 
 
+def fold_around(
+    rows: Tensor, index: int, own: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
+) -> None:
+    """`fold`, reading row `index` from `own`, which saves the host a copy. `own` may be `out`, and is otherwise kept."""
+    vectors = list(rows.unbind())
+    spare, vectors[index] = vectors[index], own
+    if is_narrow(rows.dtype) or len(vectors) == 1:
+        spare.copy_(own)
+        fold(rows, out, average=average, wide=wide)
+        return
+    while len(vectors) > 2:
+        pairs = zip(vectors[0::2], vectors[1::2], strict=False)
+        odd = vectors[-1:] * (len(vectors) % 2)
+        vectors = [torch.add(a, b, out=spare if a is own else a) for a, b in pairs] + odd
+    torch.add(vectors[0], vectors[1], out=out)
+    if average:
+        _divide(out, len(rows))
+
+
 def _fold_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
     count = left = rows.shape[0]
     while left > 2:
@@ -62,8 +81,12 @@ def _fold_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
     else:
         out.copy_(rows[0])
     if average:
-        # CUDA turns division by a Python number into multiplication by its rounded reciprocal.
-        out.div_(torch.full((), count, dtype=out.dtype, device=out.device))
+        _divide(out, count)
+
+
+def _divide(total: Tensor, count: int) -> None:
+    # CUDA turns division by a Python number into multiplication by its rounded reciprocal.
+    total.div_(torch.full((), count, dtype=total.dtype, device=total.device))
 
 
 def revealing_data(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:

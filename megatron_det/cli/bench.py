@@ -1,0 +1,20 @@
+"""`megatron-det bench SUBJECT`. Each subject is a module `bench_SUBJECT` with `main(argv) -> exit status`."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+_SUBJECTS = {
+    "collectives": "native, gather-and-fold and fixed-order sums",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det bench", description="Measure the cost of determinism."
+    )
+    subjects = parser.add_subparsers(dest="subject", required=True, metavar="SUBJECT")
+    for name, summary in _SUBJECTS.items():
+        subjects.add_parser(name, help=summary)
+    subject = parser.parse_args(argv[:1]).subject
+    return importlib.import_module(f"{__name__}_{subject}").main(argv[1:])

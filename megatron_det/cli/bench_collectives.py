@@ -1,0 +1,87 @@
+"""`megatron-det bench collectives`."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from megatron_det.cli.output import print_json, print_table
+
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int64": "int64"}
+
+
+def _sizes(text: str) -> list[int]:
+    matches = [
+        re.fullmatch(r"([1-9][0-9]*) ?(?:([KMG])i?)?B?", size.strip(), re.I) for size in text.split(",")
+    ]
+    if not all(matches):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes such as 512,1KiB,32MiB")
+    return [int(match[1]) * _UNITS[(match[2] or "").upper()] for match in matches if match]
+
+
+def _size_text(size: int) -> str:
+    unit = next(unit for unit in "GMK" if size >= _UNITS[unit]) if size >= 1 << 10 else ""
+    return f"{size / _UNITS[unit]:.4g} {unit}{'i' * bool(unit)}B"
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det bench collectives",
+        description="Time native, gather-and-fold and fixed-order sums, interleaved in one run.",
+    )
+    add = parser.add_argument
+    add(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="start N local ranks (default: 2); omit under torchrun or Slurm",
+    )
+    add("--sizes", type=_sizes, default="1KiB,1MiB,32MiB", help="each rank's input (default: %(default)s)")
+    add("--dtype", choices=_DTYPES, default="fp32")
+    add("--samples", type=int, default=18, metavar="N", help="timings of each method (default: %(default)s)")
+    add("--json", action="store_true", help="print the report as JSON")
+    args = parser.parse_args(argv)
+    if args.samples < 1:
+        parser.error(f"--samples is {args.samples}. Give 1 or more.")
+
+    from megatron_det.training.launch import is_one_rank_of_a_job, run_job
+
+    nproc = 2 if args.nproc is None and not is_one_rank_of_a_job() else args.nproc
+    return run_job(_report, (args,), nproc, backend="native")
+
+
+def _report(args: argparse.Namespace) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from megatron_det.collectives.benchmark import GATHER, NATIVE, OURS, measure
+    from megatron_det.compat import stack
+
+    torch.set_num_threads(1)
+    backend, ranks = str(dist.get_backend()), dist.get_world_size()
+    device = stack.device() if backend == "nccl" else torch.device("cpu")
+    results = list(measure(args.sizes, getattr(torch, _DTYPES[args.dtype]), device, args.samples))
+    if dist.get_rank() != 0:
+        return
+    if args.json:
+        setting = {"backend": backend, "ranks": ranks, "dtype": args.dtype, "samples": args.samples}
+        print_json({**setting, "results": [dataclasses.asdict(result) for result in results]})
+        return
+    print(f"{ranks} rank(s) on {backend}, {args.dtype}: the median of {args.samples} samples\n")
+    print_table(
+        ["operation", "size", "method", "time", "against native", "peak scratch"],
+        (
+            [
+                result.operation,
+                _size_text(result.bytes),
+                method,
+                f"{result.seconds[method] * 1e3:.3f} ms",
+                f"{result.ratio[method]:.2f}x",
+                _size_text(result.scratch_bytes[method]) if method != NATIVE else "-",
+            ]
+            for result in results
+            for method in (NATIVE, GATHER, OURS)
+            if method in result.seconds
+        ),
+    )

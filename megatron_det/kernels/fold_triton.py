@@ -1,0 +1,56 @@
+"""The fold as one kernel: load W rows, add them in the specified order, round once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# The elements that one program holds: 64 registers for each of its 128 threads.
+_TILE = 8192
+
+
+@triton.jit
+def _fold_kernel(  # type: ignore[no-untyped-def]
+    rows,
+    out,
+    columns,
+    COUNT: tl.constexpr,
+    LEVELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AVERAGE: tl.constexpr,
+):
+    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.arange(0, 1 << LEVELS).to(tl.int64)
+    inside = column < columns
+    present = row[None, :] < COUNT
+    tile = tl.load(rows + column[:, None] + row[None, :] * columns, mask=inside[:, None] & present)
+    # Pad to a power of two with -0.0, which changes no number that it is added to: the odd row is carried up.
+    if tile.dtype == tl.float64:
+        padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
+    else:
+        padding = tl.full((1, 1), -(1 << 31), tl.int32).to(tl.float32, bitcast=True)
+    tile = tl.where(present, tile.to(padding.dtype), padding)
+    for level in tl.static_range(LEVELS):
+        left, right = tl.split(tl.reshape(tile, (BLOCK, 1 << (LEVELS - 1 - level), 2)))
+        tile = left + right
+    total = tl.reshape(tile, (BLOCK,))
+    if AVERAGE:
+        divisor = tl.full((BLOCK,), COUNT, total.dtype)
+        # For fp32, `/` is an approximation.
+        total = total / divisor if total.dtype == tl.float64 else tl.div_rn(total, divisor)
+    tl.store(out + column, total.to(out.dtype.element_ty), mask=inside)
+
+
+def constants(count: int, average: bool) -> dict[str, int]:
+    """The kernel's compile-time arguments for `count` rows."""
+    levels = (count - 1).bit_length()
+    return {"COUNT": count, "LEVELS": levels, "BLOCK": max(min(_TILE >> levels, 1024), 2), "AVERAGE": average}
+
+
+def fold_with_triton(rows: Tensor, out: Tensor, *, average: bool = False) -> None:
+    """Write the sum of the contiguous matrix `rows` to the contiguous vector `out`."""
+    count, columns = rows.shape
+    fixed = constants(count, average)
+    if columns:
+        with torch.cuda.device(rows.device.index if rows.is_cuda else -1):
+            _fold_kernel[(triton.cdiv(columns, fixed["BLOCK"]),)](rows, out, columns, **fixed)
