@@ -20,7 +20,7 @@ def install(patches: Patches) -> None:
 
 def start_adam_state(optimizer: Any) -> None:
     """Give torch's Adam the state that its first step would create, so that there is some to load into."""
-    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) or optimizer.state:
+    if not isinstance(optimizer, torch.optim.Adam) or optimizer.state:
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -35,8 +35,9 @@ def start_adam_state(optimizer: Any) -> None:
 def _resume_torch_adam(patches: Patches) -> None:
     """Without Transformer Engine or Apex (0.16 to 0.21), the distributed optimizer cannot resume.
 
-    It cannot describe its state before the first step. Then it loads one `step` tensor for all
-    parameters, which Adam advances once for each of them: the run diverges without a word.
+    It cannot describe its state before the first step, and 0.16 looks for a `step` that it did not save.
+    Then it loads one `step` tensor for all parameters, which Adam advances once for each of them: the run
+    diverges without a word.
     """
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
@@ -55,6 +56,14 @@ def _resume_torch_adam(patches: Patches) -> None:
             if torch.is_tensor(state.get("step")):
                 state["step"] = state["step"].clone()
 
+    @torch.no_grad()  # in fp32, the main parameters are views of the model's
+    def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        if isinstance(self.optimizer, torch.optim.Adam):
+            tensors = {"step": self._get_main_param_and_optimizer_states(parameter).get("step"), **tensors}
+        set_parameter_states(self, parameter, tensors)
+
+    set_parameter_states = DistributedOptimizer._set_main_param_and_optimizer_states
+    patches.set(DistributedOptimizer, "_set_main_param_and_optimizer_states", set_states)
     patches.set(DistributedOptimizer, "state_dict", describe)
     patches.set(DistributedOptimizer, "load_state_dict", load)
 

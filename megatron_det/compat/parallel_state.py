@@ -109,7 +109,7 @@ def fill(owner: object, groups: dict[str, Any], vpp: int | None) -> None:
     _filled.undo()
     _filled_from[:] = [owner]
     values = {
-        target: ranks_of(group) if target.endswith("_RANKS") else group
+        target: ranks_of(group) if "_RANKS" in target else group
         for name, group in groups.items()
         for target in _GLOBALS.get(name, ())
     }

@@ -33,6 +33,11 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     add("--digest-interval", type=count, default=1, metavar="N", help="digest the state every N steps")
 
 
+def recorder_options(args: argparse.Namespace) -> dict[str, Any]:
+    """`Recorder`'s keyword arguments for the flags of `add_record_args`."""
+    return {"digest_interval": args.digest_interval}
+
+
 def add_nproc(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nproc", type=count, metavar="N", help="start N local ranks; omit under torchrun or Slurm"

@@ -47,8 +47,12 @@ class _Text:
 def _open_indexed(prefix: str, vocab_size: int | None) -> tuple[Any, int]:
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+    class Indexed(IndexedDataset):
+        def __del__(self) -> None:
+            """Megatron's prints a traceback for a dataset that failed to open."""
+
     try:
-        dataset = IndexedDataset(prefix)
+        dataset = Indexed(prefix)
         tokens = np.memmap(f"{prefix}.bin", dtype=dataset.index.dtype, mode="r")
         if len(tokens) < dataset.sequence_lengths.sum(dtype=np.int64):
             raise ValueError("the .bin file is shorter than its index says")

@@ -1,0 +1,34 @@
+# Each target does its own set-up. PYTHON picks the lane: 3.11 is the oldest, 3.12 and later the newest.
+PYTHON ?= python3
+LANE := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
+VENV ?= .venv-$(LANE)
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(LANE).txt
+
+.PHONY: verify test lint docs install
+
+verify: install
+	$(BIN)/megatron-det verify --nproc 4 --deterministic-collectives --data-path LICENSE --log-interval 10
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python scripts/render_docs.py
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml .ci/$(LANE).txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
+	$(PIP) --editable '.[$*]'
+	touch $@

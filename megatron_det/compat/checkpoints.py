@@ -1,0 +1,79 @@
+"""Megatron's distributed checkpoints, in the form that any layout can load."""
+
+import queue
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_det.compat.patches import Patches
+
+RESHARDABLE = {
+    "distrib_optim_sharding_type": "fully_reshardable",
+    "chained_optim_avoid_prefix": True,
+    "singleton_local_shards": False,
+}
+
+# Where master weights are kept: by the distributed optimizer, by the plain one in bf16, and in fp32.
+_MASTER_PREFIXES = ("optimizer.state.param.", "optimizer.state.fp32_param.", "")
+
+
+def save(state: dict[str, Any], directory: Path) -> None:
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    with Patches() as patches:
+        # For this queue, 0.16 starts a server process on each rank. A synchronous save needs none.
+        if hasattr(filesystem_async, "_results_queue"):
+            patches.set(filesystem_async, "_results_queue", queue.Queue())
+        dist_checkpointing.save(state, str(directory), content_metadata=RESHARDABLE)
+
+
+def _dicts(tree: Any) -> Iterator[dict[Any, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+    if isinstance(tree, dict | list):
+        for branch in list(tree.values() if isinstance(tree, dict) else tree):
+            yield from _dicts(branch)
+
+
+def is_distributed(optimizer_state: Any) -> bool:
+    return any("param_state_sharding_type" in part for part in _dicts(optimizer_state))
+
+
+def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
+    """Fill an optimizer's `sharded_state_dict(is_loading=True)`, whether or not the one that saved was distributed.
+
+    Both kinds keep their tensors in model space, but they name the master weights and count steps differently.
+    """
+    from megatron.core import dist_checkpointing, optimizer
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+    from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
+
+    stored = dist_checkpointing.load_tensors_metadata(str(directory))
+    masters = next(prefix for prefix in _MASTER_PREFIXES if any(key.startswith(prefix) for key in stored))
+    shards = {id(leaf): leaf for leaf in nested_values(wanted) if isinstance(leaf, ShardedBase)}
+    for shard in shards.values():
+        if prefix := next(prefix for prefix in _MASTER_PREFIXES if shard.key.startswith(prefix)):
+            shard.key = masters + shard.key.removeprefix(prefix)
+    loaded = dist_checkpointing.load(
+        {"shards": dict(shards)}, str(directory), validate_access_integrity=False
+    )
+
+    def filled(leaf: Any) -> Any:
+        if isinstance(leaf, LocalNonpersistentObject):
+            return leaf.unwrap()
+        return loaded["shards"][id(leaf)] if isinstance(leaf, ShardedBase) else leaf
+
+    state = dict_list_map_outplace(filled, wanted)
+    saved = list(_dicts(loaded["optimizer"]))
+    steps = [part[key] for key in ("common_step", "step") for part in saved if key in part]
+    for part in _dicts(state):
+        if steps and "param_groups" in part:
+            if "state" in part and optimizer.USING_PYTORCH_OPTIMIZER:
+                part["state"]["common_step"] = torch.tensor(float(steps[0]))
+            else:
+                for group in part["param_groups"]:
+                    group["step"] = int(steps[0])
+    return state

@@ -1,0 +1,164 @@
+"""Hooks into `megatron.training`, the package that users' pretrain scripts are built on.
+
+It has no plug-in interface in common between versions. The functions wrapped here have kept their names, and
+the parameters that we read, from 0.16 to 0.21. Both are checked before anything is wrapped.
+"""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from megatron_det.compat import stack
+from megatron_det.compat.patches import Patches
+from megatron_det.errors import DeterminismError
+
+# Function: its module in megatron.training, and the parameters that we read.
+_HOOKS = {
+    "validate_args": ("arguments", ("args",)),
+    "load_checkpoint": ("checkpointing", ()),
+    "save_checkpoint": ("checkpointing", ("iteration",)),
+    "setup_model_and_optimizer": ("training", ()),
+    "train": ("training", ("model", "optimizer", "config")),
+    "train_step": ("training", ("forward_backward_func",)),
+    "training_log": ("training", ("loss_dict", "iteration", "grad_norm", "params_norm", "num_zeros_in_grad")),
+    "calc_params_l2_norm": ("training", ()),
+}
+
+Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]
+"""Takes a function that makes the original call, and that call's arguments by name, which it may change."""
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"megatron.training.{name}")
+
+
+def load(patches: Patches) -> None:
+    """Import `megatron.training`, make it ready for this machine, and refuse it if its hooks are unknown."""
+    stack.prepare()
+    import megatron.core
+
+    where = f"megatron-core {megatron.core.__version__} (at {megatron.core.__path__[0]})"
+    if importlib.util.find_spec("megatron.training") is None:
+        raise DeterminismError(
+            f"{where} comes without megatron.training, which the script must be built on. Put a Megatron-LM "
+            "checkout on PYTHONPATH, or install megatron-core 0.21 or later on Python 3.12."
+        )
+    unknown = []
+    for name, (module, parameters) in _HOOKS.items():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            function = getattr(_module(module), name, None)
+        if function is None or not set(parameters) <= inspect.signature(function).parameters.keys():
+            unknown.append(f"{module}.{name}({', '.join(parameters)})")
+    if unknown:
+        raise DeterminismError(
+            f"{where} is not a version that we can hook into: megatron.training lacks {'; '.join(unknown)}. "
+            "Use 0.16 to 0.21, or call enable_deterministic_mode and Recorder from the script itself."
+        )
+    _use_built_helpers(patches)
+    _know_our_backends(patches)
+    if not stack.gpu_in_use():
+        _pretend_a_gpu(patches)
+
+
+def hook(patches: Patches, name: str, around: Hook) -> None:
+    """Wrap one of `_HOOKS`, in its own module and wherever it has been imported by name."""
+    original = getattr(_module(_HOOKS[name][0]), name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        return around(lambda: original(*call.args, **call.kwargs), call.arguments)
+
+    for module in list(sys.modules.values()):
+        if inspect.ismodule(module) and vars(module).get(name) is original:
+            patches.set(module, name, hooked)
+
+
+def _use_built_helpers(patches: Patches) -> None:
+    """Start-up runs `make` for the datasets' C++ helpers, but the wheel has the binary and no Makefile.
+
+    A checkout that cannot build them, for want of pybind11, borrows the installed wheel's.
+    """
+    from megatron.core.datasets import utils
+
+    name = "megatron.core.datasets.helpers_cpp"
+    if importlib.util.find_spec(name) is None:
+        if importlib.util.find_spec("pybind11") is not None:
+            return
+        folders = [
+            str(d.locate_file("megatron/core/datasets"))
+            for d in importlib.metadata.distributions(name="megatron-core")
+        ]
+        spec = importlib.machinery.PathFinder.find_spec(name, folders)
+        if spec is None or spec.loader is None:
+            return
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    patches.set(utils, "compile_helpers", lambda: None)
+
+
+def _know_our_backends(patches: Patches) -> None:
+    """The signal handler picks a device by the backend's name, and raises on any name but nccl and gloo."""
+    import torch
+    import torch.distributed as dist
+
+    handler = _module("dist_signal_handler")
+    get_device = handler.get_device
+
+    def device(local_rank: int | None = None) -> torch.device:
+        return stack.device() if "det_" in dist.get_backend() else get_device(local_rank)
+
+    patches.set(handler, "get_device", device)
+
+
+def _pretend_a_gpu(patches: Patches) -> None:
+    """Part of the CPU layer. Without a GPU, `initialize` refuses to start, and skips the groups and seeds."""
+    import torch
+
+    def to_megatron(name: str, answer: Any, prefix: str) -> None:
+        real = getattr(torch.cuda, name)
+
+        @functools.wraps(real)
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            return answer if caller.startswith(prefix) else real(*args, **kwargs)
+
+        patches.set(torch.cuda, name, ask)
+
+    to_megatron("is_available", True, "megatron.training.initialize")
+    to_megatron("device_count", 1, "megatron.training.initialize")
+    # An architecture on which Megatron asks for no particular CUDA_DEVICE_MAX_CONNECTIONS.
+    chip = SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
+    to_megatron("get_device_properties", chip, "megatron.training")
+    to_megatron("mem_get_info", (0, 0), "megatron.")
+    counters = ("reserved_bytes.all.current", "allocated_bytes.all.current", "allocated_bytes.all.peak")
+    to_megatron("memory_stats", dict.fromkeys((*counters, "allocation.all.current"), 0), "megatron.")
+
+
+def choose_backend(
+    patches: Patches, choose: Callable[[str | None], str | None], then: Callable[[], None]
+) -> None:
+    """Have `init_process_group` use `choose(backend)`, and call `then` after it.
+
+    Megatron's flag admits only nccl and gloo, and each of its groups inherits the default group's backend.
+    """
+    import torch.distributed as dist
+
+    initialise = dist.init_process_group
+
+    @functools.wraps(initialise)
+    def on_our_backend(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+        initialise(choose(backend), *args, **kwargs)
+        then()
+
+    patches.set(dist, "init_process_group", on_our_backend)
