@@ -1,5 +1,43 @@
-"""Helpers for bit-exact tests."""
+"""Helpers for bit-exact tests. Names load on first use, so that the pytest plugin does not import torch."""
 
-from megatron_det.testing.ranks import RankError, run_on_ranks
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["RankError", "run_on_ranks"]
+if TYPE_CHECKING:
+    from megatron_det.testing.comparison import BitMismatch as BitMismatch
+    from megatron_det.testing.comparison import assert_same_bytes as assert_same_bytes
+    from megatron_det.testing.native_sums import record_native_sums as record_native_sums
+    from megatron_det.testing.ranks import RankError as RankError
+    from megatron_det.testing.ranks import run_on_ranks as run_on_ranks
+    from megatron_det.testing.replay import assert_replays as assert_replays
+    from megatron_det.testing.stressors import STRESSORS as STRESSORS
+    from megatron_det.testing.stressors import competing_streams as competing_streams
+    from megatron_det.testing.stressors import delays as delays
+    from megatron_det.testing.stressors import poisoned_memory as poisoned_memory
+    from megatron_det.testing.stressors import shifted_allocations as shifted_allocations
+
+_HOMES = {
+    "BitMismatch": "comparison",
+    "RankError": "ranks",
+    "STRESSORS": "stressors",
+    "assert_replays": "replay",
+    "assert_same_bytes": "comparison",
+    "competing_streams": "stressors",
+    "delays": "stressors",
+    "poisoned_memory": "stressors",
+    "record_native_sums": "native_sums",
+    "run_on_ranks": "ranks",
+    "shifted_allocations": "stressors",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

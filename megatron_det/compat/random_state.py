@@ -1,0 +1,44 @@
+"""Every random generator that a Megatron model draws from."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+
+def save() -> Callable[[], None]:
+    """Note the states of Python, NumPy, torch and Megatron's tracker. The result puts them back."""
+    python, host, numpy_state = random.getstate(), torch.get_rng_state(), numpy.random.get_state()
+    # Only this rank's device: asking another would create a context there.
+    device = torch.cuda.get_rng_state() if torch.cuda.is_available() else None
+    tracker = _tracker()
+    tracked = {} if tracker is None else dict(tracker.get_states() or {})
+    values = {name: _value(state) for name, state in tracked.items()}
+
+    def restore() -> None:
+        random.setstate(python)
+        numpy.random.set_state(numpy_state)
+        torch.set_rng_state(host)
+        if device is not None:
+            torch.cuda.set_rng_state(device)
+        for name, state in tracked.items():
+            # A tracker for CUDA graphs holds generators, which advance in place.
+            if isinstance(state, torch.Generator):
+                state.set_state(values[name])
+        if tracked:
+            tracker.set_states(dict(tracked))
+
+    return restore
+
+
+def _tracker() -> Any:
+    # `get_cuda_rng_tracker` would create one, and so decide its kind for the rest of the process.
+    module = sys.modules.get("megatron.core.tensor_parallel.random")
+    return getattr(module, "_CUDA_RNG_STATE_TRACKER", None)
+
+
+def _value(state: Any) -> Any:
+    return state.get_state() if isinstance(state, torch.Generator) else state
