@@ -1,0 +1,146 @@
+"""Names for modules and parameters that do not depend on the parallel layout.
+
+Megatron numbers layers from 0 on each pipeline stage and experts from 0 on each expert-parallel rank, and
+each wrapper adds a level. A global name is the name in the unwrapped model on one rank. Classes are
+recognised by name, so that a plain PyTorch program never imports Megatron through this module.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+Model = nn.Module | Sequence[nn.Module]
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "_BaseDataParallel", "Float16Module", "MegatronFSDP"}
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_NUMBERED_BY_EXPERT = re.compile(r"(weight|bias)(\d+)")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GlobalParameter:
+    """A parameter of this rank. `name` and `tp_rank` together identify it in the whole job."""
+
+    name: str
+    parameter: nn.Parameter
+    module: nn.Module
+    tp_rank: int
+    """The rank in the tensor-parallel group, or in the experts' own for an expert."""
+    is_expert: bool
+    is_copy: bool
+    """A later pipeline stage's copy of an embedding. It has the name of the original."""
+    ancestors: tuple[nn.Module, ...]
+    """The modules around `module`, wrappers included, from the chunk inwards."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    module: nn.Module
+    path: tuple[str, ...] = ()
+    ancestors: tuple[nn.Module, ...] = ()
+    tp_rank: int = 0
+    is_expert: bool = False
+    unnumbered_experts: Sequence[int] = ()
+    """The global numbers of the local experts below, unless `path` already names one."""
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """Whether `value` is an instance of a class with one of these names."""
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+def global_modules(model: Model) -> list[tuple[str, nn.Module]]:
+    """Each module once, without wrappers. Containers such as "decoder" recur in each pipeline chunk."""
+    return [(".".join(place.path), place.module) for place in _places(model) if not _is_wrapper(place.module)]
+
+
+def global_parameters(model: Model) -> list[GlobalParameter]:
+    """Each parameter once, in the model's order. Under FSDP these are the sharded ones."""
+    return _parameters(_places(model))
+
+
+def _places(model: Model) -> list[_Place]:
+    chunks = [model] if isinstance(model, nn.Module) else list(model)
+    seen: set[nn.Module] = set()
+    places = [place for chunk in chunks for place in _walk(_Place(chunk), seen)]
+    names = [found.name for found in _parameters(places) if not found.is_copy] if len(chunks) > 1 else []
+    if len(set(names)) == len(names):
+        return places
+    # These are separate models and not chunks of one: name them as a ModuleList would.
+    seen.clear()
+    return [place for i, chunk in enumerate(chunks) for place in _walk(_Place(chunk, (str(i),)), seen)]
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return is_a(module, *_WRAPPERS) or not _WRAPPED.isdisjoint(module._modules)
+
+
+def _walk(place: _Place, seen: set[nn.Module]) -> Iterator[_Place]:
+    module = place.module
+    if module in seen:
+        return
+    seen.add(module)
+    own = vars(module)
+    group = own.get("tp_group") or getattr(own.get("pg_collection"), "tp", None)
+    if isinstance(group, torch.distributed.ProcessGroup):
+        place = dataclasses.replace(place, tp_rank=group.rank())
+    yield place
+
+    children = list(module.named_children())
+    numbers = _global_numbers(place, [child for _, child in children])
+    for index, (name, child) in enumerate(children):
+        changes: dict[str, Any] = {"path": (*place.path, str(numbers[index]) if numbers else name)}
+        if name in _WRAPPED or (name == "module" and _is_wrapper(module)):
+            changes["path"] = place.path
+        elif name == "experts" and "local_expert_indices" in own:
+            changes.update(is_expert=True, unnumbered_experts=own["local_expert_indices"])
+        elif numbers:
+            changes["unnumbered_experts"] = ()
+        inner = dataclasses.replace(place, module=child, ancestors=(*place.ancestors, module), **changes)
+        yield from _walk(inner, seen)
+
+
+def _global_numbers(place: _Place, children: list[nn.Module]) -> Sequence[int]:
+    """The global index of each child, in one of Megatron's lists of layers or experts."""
+    if place.path[-1:] == ("local_experts",) and len(children) == len(place.unnumbered_experts):
+        return place.unnumbered_experts
+    if place.path[-1:] == ("layers",) and any(is_a(outer, "MegatronModule") for outer in place.ancestors):
+        numbers = [getattr(child, "layer_number", None) for child in children]
+        indices = [number - 1 for number in numbers if isinstance(number, int)]
+        if len(set(indices)) == len(children):
+            return indices
+    return ()
+
+
+def _parameters(places: list[_Place]) -> list[GlobalParameter]:
+    found: dict[nn.Parameter, GlobalParameter] = {}
+    for place in places:
+        for leaf, parameter in place.module.named_parameters(recurse=False):
+            if parameter not in found:
+                name, is_copy = _name(place, leaf)
+                found[parameter] = GlobalParameter(
+                    name, parameter, place.module, place.tp_rank, place.is_expert, is_copy, place.ancestors
+                )
+    return list(found.values())
+
+
+def _name(place: _Place, leaf: str) -> tuple[str, bool]:
+    if experts := place.unnumbered_experts:
+        numbered = _NUMBERED_BY_EXPERT.fullmatch(leaf)
+        if numbered and not is_a(place.module, "GroupedMLP"):
+            leaf = f"{numbered[1]}{experts[int(numbered[2])]}"
+        else:  # one tensor holds all of this rank's experts
+            leaf = f"{leaf}[{experts[0]}:{experts[-1] + 1}]"
+    name = ".".join((*place.path, leaf))
+
+    stage = next((outer for outer in reversed(place.ancestors) if is_a(outer, "LanguageModule")), None)
+    if stage is None or getattr(stage, "pre_process", True):
+        return name, False
+    if place.module is getattr(stage, "output_layer", None) and leaf == "weight":
+        if getattr(stage, "share_embeddings_and_output_weights", False):
+            return ".".join((*place.path[:-1], "embedding.word_embeddings.weight")), True
+        return name, False
+    return name, getattr(stage, "embedding", None) in place.ancestors

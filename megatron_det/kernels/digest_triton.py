@@ -1,0 +1,42 @@
+"""The digest in one pass over device memory, with no scratch."""
+
+import torch
+import triton
+import triton.language as tl
+
+_ROWS = 16
+
+
+@triton.jit(do_not_specialize=["first", "count", "slot"])
+def _digest_kernel(  # type: ignore[no-untyped-def]
+    words, row_keys, column_keys, out, first, count, slot, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    first = first.to(tl.int64)
+    count = count.to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    top = first // COLUMNS + tl.program_id(0).to(tl.int64) * ROWS
+    sums = tl.zeros([COLUMNS], dtype=tl.int64)
+    for step in range(ROWS):
+        start = (top + step) * COLUMNS - first
+        index = start + columns
+        row = tl.load(words + index, mask=(index >= 0) & (index < count), other=0)
+        sums += row.to(tl.int64) * tl.load(row_keys + top + step, mask=start < count, other=0)
+    # Integer addition is associative, so the order in which programs arrive cannot change the result.
+    tl.atomic_add(out + slot, tl.sum(sums * tl.load(column_keys + columns), axis=0))
+
+
+def add_with_triton(
+    words: torch.Tensor,
+    first: int,
+    row_keys: torch.Tensor,
+    column_keys: torch.Tensor,
+    out: torch.Tensor,
+    slot: int,
+) -> None:
+    """Add the digest of `words` to `out[slot]`."""
+    count, columns = words.numel(), column_keys.numel()
+    grid = (triton.cdiv(first % columns + count, _ROWS * columns),)
+    with torch.cuda.device_of(words):
+        _digest_kernel[grid](
+            words, row_keys, column_keys, out, first, count, slot, ROWS=_ROWS, COLUMNS=columns, num_warps=8
+        )

@@ -1,0 +1,81 @@
+"""Passing a small message from every rank to every rank."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_HEADER = 4
+
+
+class Exchange:
+    """An all-gather of JSON values among `groups`: a collection, one process group, or None for all ranks.
+
+    It takes one collective, and a second only when a message is longer than any before it. Bytes are moved
+    and never summed, and no rank unpickles what another sends.
+    """
+
+    def __init__(self, groups: Any = None) -> None:
+        self._groups = [group for group in _spanning(groups) if group.size() > 1]
+        self._room = 256
+        self.rank, self.size = 0, 1
+        for group in self._groups:
+            self.rank += group.rank() * self.size
+            self.size *= group.size()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._groups or dist.is_initialized()
+
+    def __call__(self, message: Any) -> list[Any]:
+        """Every rank's message, in rank order."""
+        data = json.dumps(message, separators=(",", ":")).encode()
+        if not self._groups:
+            return [json.loads(data)]
+        while True:
+            slots = self._gather(len(data).to_bytes(_HEADER, "little") + data)
+            lengths = [int.from_bytes(slot[:_HEADER], "little") for slot in slots]
+            if _HEADER + max(lengths) <= self._room:
+                texts = (slot[_HEADER : _HEADER + n] for slot, n in zip(slots, lengths, strict=True))
+                return json.loads(b"[" + b",".join(texts) + b"]")
+            self._room = 2 * (_HEADER + max(lengths))
+
+    def _gather(self, data: bytes) -> list[bytes]:
+        room = self._room
+        held = torch.frombuffer(bytearray(data[:room].ljust(room)), dtype=torch.uint8)
+        for group in self._groups:
+            held = held.to(_device_of(group))
+            gathered = held.new_empty((group.size(), held.numel()))
+            dist.all_gather(list(gathered.unbind()), held, group=group)
+            held = gathered.view(-1)
+        everything = held.cpu().numpy().tobytes()
+        return [everything[start : start + room] for start in range(0, len(everything), room)]
+
+
+def _spanning(groups: Any) -> list[Any]:
+    """Groups that reach every rank when gathered over in turn."""
+    if not dist.is_initialized():
+        return []
+    if groups is None:
+        return [dist.group.WORLD]
+    if isinstance(groups, dist.ProcessGroup):
+        return [groups]
+    data = getattr(groups, "dp_cp", None) or getattr(groups, "dp", None)
+    axes = [group for group in (getattr(groups, "tp", None), data, getattr(groups, "pp", None)) if group]
+    if not axes:
+        raise TypeError(
+            f"groups is {groups!r}. Pass a ProcessGroupCollection, or a process group that has this rank."
+        )
+    size = 1
+    for group in axes:
+        size *= group.size()
+    return [dist.group.WORLD] if size == dist.get_world_size() else axes
+
+
+def _device_of(group: Any) -> torch.device:
+    backend = str(dist.get_backend(group))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or "gloo" in backend or "mpi" in backend:
+        return torch.device("cpu")
+    return accelerator

@@ -1,0 +1,101 @@
+"""The digest of a whole job's parameters and optimizer state. docs/run-record.md defines it."""
+
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from megatron_det.compat.parameters import Model
+from megatron_det.compat.shards import Shard, owned_shards, replica_scope
+from megatron_det.kernels.digest import MASK, Digests
+from megatron_det.records.exchange import Exchange
+
+Piece = tuple[Shard, int, int]
+"""A shard, and the range of its elements to read."""
+
+
+class StateDigest:
+    """Deals the job's state out so that each element is read by one rank. Every rank constructs it.
+
+    Ranks that hold the same shards find each other by comparing short signatures, so the one scheme serves
+    DDP, several optimizer instances, hybrid FSDP and experts, whichever groups they were built on.
+    """
+
+    def __init__(self, model: Model, optimizer: Any, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self.shards = owned_shards(model, optimizer)
+        families: dict[Any, list[Shard]] = defaultdict(list)
+        self._undeclared: list[Piece] = []
+        for shard in self.shards:
+            if shard.of.is_copy or not shard.numel:
+                continue
+            if (scope := replica_scope(shard)) is None:
+                self._undeclared.append((shard, 0, shard.numel))
+            else:
+                families[scope, shard.of.is_expert, shard.sharding].append(shard)
+
+        signed = {_signature(key, shards): shards for key, shards in families.items()}
+        held = exchange(list(signed))
+        self._dealt: list[Piece] = []
+        for signature, shards in signed.items():
+            replicas = [rank for rank, signatures in enumerate(held) if signature in signatures]
+            self._dealt += _share(shards, replicas.index(exchange.rank), len(replicas))
+
+    def local(self) -> tuple[int, int]:
+        """This rank's contribution, for `combine`. It does not communicate."""
+        return sum(digest_pieces(self._dealt)) & MASK, sum(digest_pieces(self._undeclared)) & MASK
+
+    @staticmethod
+    def combine(contributions: Sequence[Sequence[int]]) -> str:
+        # Ranks with a bare module read all of it. Those that agree are replicas, and count once.
+        total = sum(dealt for dealt, _ in contributions) + sum({whole for _, whole in contributions})
+        return f"{total & MASK:016x}"
+
+    def __call__(self) -> str:
+        """The digest of the state now, on every rank."""
+        return self.combine(self._exchange(self.local()))
+
+
+def digest_pieces(pieces: Sequence[Piece]) -> list[int]:
+    """Each piece's term of the state digest, over its weights and optimizer state."""
+    batch, terms = Digests(), []
+    for index, (shard, start, stop) in enumerate(pieces):
+        for role, tensor in shard.tensors().items():
+            if stop - start == shard.numel or (tensor.numel() != shard.numel and start == 0):
+                batch.add(tensor, shard.offset)
+            elif tensor.numel() == shard.numel:
+                batch.add(tensor.reshape(-1)[start:stop], shard.offset + start)
+            else:  # state of another shape, such as a factored moment, goes with the first element
+                continue
+            terms.append((index, _key(f"{label(shard)}/{role}")))
+    totals = [0] * len(pieces)
+    for (index, key), value in zip(terms, batch.collect(), strict=True):
+        totals[index] = (totals[index] + key * value) & MASK
+    return totals
+
+
+def label(shard: Shard) -> str:
+    """The parameter's global name, with what tells its tensor-parallel shards apart."""
+    tp = f"@{shard.of.tp_rank}" if shard.of.tp_rank else ""
+    return shard.of.name + tp + "".join(f"#{place}" for place in shard.coordinate)
+
+
+@functools.cache
+def _key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") | 1
+
+
+def _signature(family: object, shards: Iterable[Shard]) -> str:
+    contents = [(label(shard), shard.offset, shard.numel, shard.main is None) for shard in shards]
+    return hashlib.sha256(repr((family, contents)).encode()).hexdigest()[:24]
+
+
+def _share(shards: Sequence[Shard], replica: int, replicas: int) -> Iterator[Piece]:
+    """One replica's equal part of the shards laid end to end."""
+    total = sum(shard.numel for shard in shards)
+    start, stop = total * replica // replicas, total * (replica + 1) // replicas
+    for shard in shards:
+        if max(start, 0) < min(stop, shard.numel):
+            yield shard, max(start, 0), min(stop, shard.numel)
+        start, stop = start - shard.numel, stop - shard.numel
