@@ -25,6 +25,7 @@ def register_backends() -> None:
         register_stream_backend("det_nccl", ("cuda",), c10d.new_nccl)
     if not patches:
         c10d.group_batched_p2p(patches, is_fixed_order)
+        c10d.route_all_gather_out(patches, is_fixed_order)
 
 
 def register_stream_backend(name: str, devices: tuple[str, ...], new_native: Callable[..., Any]) -> None:
@@ -45,7 +46,7 @@ def _create_gloo(spec: Any, options: Any) -> FixedOrderGroup:
 
 @contextlib.contextmanager
 def _threads_do_not_preempt() -> Iterator[None]:
-    """Threads that start in this block inherit Linux's batch policy: the same share of CPU, without preemption.
+    """Threads that start in this block get Linux's batch policy: the same share of CPU, and no preempting.
 
     gloo's socket thread spins while another thread holds a connection's lock. When cores are scarce and its
     wake-up has preempted the holder, it spins for a whole time slice: milliseconds for each message.

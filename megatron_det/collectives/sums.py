@@ -232,7 +232,7 @@ def scale(operand: Tensor, how: Sum) -> Tensor:
 
 
 def _overlaps_askew(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
-    """Whether `out` overlaps an operand in other columns than its own, and so could overwrite it too early."""
+    """Whether `out` overlaps other columns of an operand than its own, and could overwrite them early."""
     start = out.data_ptr()
     if isinstance(parts, Tensor):
         distance = start - parts.data_ptr()

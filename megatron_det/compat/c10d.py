@@ -132,6 +132,30 @@ def group_batched_p2p(patches: Patches, is_ours: Callable[[Any], bool]) -> None:
     patches.set(distributed_c10d, "batch_isend_irecv", batch_isend_irecv)
 
 
+def route_all_gather_out(patches: Patches, is_ours: Callable[[Any], bool]) -> None:
+    """Make the functional all-gather into a buffer, which Inductor emits, work on our groups.
+
+    Up to torch 2.13 it calls a C++ method that a Python subclass cannot override.
+    """
+    if hasattr(_C.Backend, "all_gather_single"):
+        return
+    op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+
+    def all_gather_out(original: Any, keys: Any, input: Any, size: int, name: Any, *, out: Any) -> Any:
+        group = distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name  # type: ignore[arg-type]
+        if not is_ours(group):
+            return original.call_boxed(keys, input, size, name, out=out)
+        _C._register_work(out, call_native(group, "_allgather_base", out, input))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for key in ("CPU", "CUDA"):
+        kernel = functools.partial(all_gather_out, torch.library.get_kernel(op, key))
+        library.impl(op, kernel, key, with_keyset=True)
+    # The kernels last as long as the library has a reference.
+    patches.set(sys.modules[__name__], "_all_gather_library", library)
+
+
 def inside_torch_batch() -> bool:
     """Whether torch's own `batch_isend_irecv` is among the nearest callers."""
     frame: Any = sys._getframe(1)

@@ -54,7 +54,7 @@ def fold_with_torch(rows: Tensor, out: Tensor, *, average: bool = False, wide: T
 def fold_around(
     rows: Tensor, index: int, own: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
 ) -> None:
-    """`fold`, reading row `index` from `own`, which saves the host a copy. `own` may be `out`, and is otherwise kept."""
+    """`fold`, reading row `index` from `own` to save a copy. `own` is kept, unless it is `out`."""
     vectors = list(rows.unbind())
     spare, vectors[index] = vectors[index], own
     if is_narrow(rows.dtype) or len(vectors) == 1:

@@ -24,6 +24,8 @@ def _fold_kernel(  # type: ignore[no-untyped-def]
     inside = column < columns
     present = row[None, :] < COUNT
     tile = tl.load(rows + column[:, None] + row[None, :] * columns, mask=inside[:, None] & present)
+    if tile.dtype == tl.bfloat16:
+        tile = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     # Pad to a power of two with -0.0, which changes no number that it is added to: the odd row is carried up.
     if tile.dtype == tl.float64:
         padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
@@ -38,6 +40,11 @@ def _fold_kernel(  # type: ignore[no-untyped-def]
         divisor = tl.full((BLOCK,), COUNT, total.dtype)
         # For fp32, `/` is an approximation.
         total = total / divisor if total.dtype == tl.float64 else tl.div_rn(total, divisor)
+    if out.dtype.element_ty == tl.bfloat16:
+        # To nearest even, in integers: Triton's bf16 conversions differ between GPU and interpreter.
+        bits = total.to(tl.uint32, bitcast=True)
+        bits = tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        total = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     tl.store(out + column, total.to(out.dtype.element_ty), mask=inside)
 
 

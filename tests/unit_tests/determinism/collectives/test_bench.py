@@ -1,0 +1,43 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from megatron_det.cli import main
+
+
+def test_the_benchmark_reports_each_method_with_its_ratio_and_scratch():
+    command = [
+        sys.executable,
+        "-m",
+        "megatron_det",
+        "bench",
+        "collectives",
+        "--sizes",
+        "4mb",
+        "--samples",
+        "1",
+    ]
+    report = json.loads(subprocess.run([*command, "--json"], check=True, capture_output=True).stdout)
+    assert report["ranks"] == 2
+    assert [result["operation"] for result in report["results"]] == ["all-reduce", "reduce-scatter"]
+    for result in report["results"]:
+        seconds, scratch = result["seconds"], result["scratch_bytes"]
+        assert result["ratio"]["fixed-order"] == seconds["fixed-order"] / seconds["native"]
+        assert 0 < scratch["fixed-order"] < 2 * result["bytes"] <= scratch["gather-and-fold"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "required"),
+        (["nothing"], "collectives"),
+        (["collectives", "--sizes", "1KiB,big"], "such as"),
+        (["collectives", "--samples", "0"], "1 or more"),
+    ],
+)
+def test_a_mistake_on_the_command_line_gets_a_message_and_status_2(argv, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *argv])
+    assert message in capsys.readouterr().err

@@ -1,0 +1,206 @@
+"""`det_nccl`'s own logic under NCCL's rules: on the strict transport, and on CUDA streams."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_det.collectives import backends
+from megatron_det.compat import c10d, stack
+from megatron_det.compat.c10d import public
+from megatron_det.testing import run_on_ranks
+
+from . import strict
+from .reference import by_scenario, error_of, expected_sum, operands, raw, run_each, tune
+
+
+def new_group(backend="det_strict", seconds=60):
+    strict.register()
+    dist.barrier()
+    return dist.new_group(backend=backend, timeout=datetime.timedelta(seconds=seconds))
+
+
+def swap(group, start):
+    """Both ranks send first."""
+    sent, received = (
+        torch.full((2,), dist.get_rank(), device=stack.device()),
+        torch.zeros(2, dtype=torch.int64, device=stack.device()),
+    )
+    peer = 1 - dist.get_rank()
+    for work in start(
+        [dist.P2POp(dist.isend, sent, peer, group), dist.P2POp(dist.irecv, received, peer, group)]
+    ):
+        work.wait()
+    assert received.tolist() == [peer] * 2
+
+
+def one_by_one(batch):
+    return [op.op(op.tensor, op.peer, op.group) for op in batch]
+
+
+def batches():
+    group, early_import = new_group(), c10d._TORCH_BATCH
+    outcomes = {
+        "batched": error_of(swap, group, dist.batch_isend_irecv),
+        "imported early": error_of(swap, group, early_import),
+        "is patched": dist.batch_isend_irecv is not early_import,
+        "ungrouped on gloo": error_of(swap, new_group("det_gloo"), one_by_one),
+        "ungrouped": error_of(swap, new_group(seconds=1), one_by_one),
+    }
+    backends.patches.undo()
+    return outcomes | {"restored": dist.batch_isend_irecv is early_import}
+
+
+def tags():
+    group, pair = new_group(), torch.tensor([1.0, 2.0], device=stack.device()) * (dist.get_rank() == 0)
+    for index in (0, 1):
+        dist.recv(pair[index], 0, group, tag=1 - index) if dist.get_rank() else dist.send(
+            pair[index], 1, group, tag=index
+        )
+    return pair.tolist()
+
+
+def order():
+    group, x = new_group(), torch.ones(2, device=stack.device())
+    return (
+        error_of(dist.broadcast, x, 0, group)
+        if dist.get_rank()
+        else error_of(dist.all_reduce, x, group=group)
+    )
+
+
+def all_gather_out():
+    group, out = new_group("det_gloo"), torch.zeros(2)
+
+    def gather(group):
+        ops = torch.ops._c10d_functional
+        ops.wait_tensor(ops.all_gather_into_tensor_out(torch.ones(1), 2, group.group_name, out=out.zero_()))
+        assert out.tolist() == [1, 1]
+
+    patched, outcomes = (
+        hasattr(c10d, "_all_gather_library"),
+        [error_of(gather, group), error_of(gather, dist.group.WORLD)],
+    )
+    backends.patches.undo()
+    return patched, outcomes, error_of(gather, group)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return by_scenario(run_on_ranks(run_each, 2, [tags, order, all_gather_out, batches]))
+
+
+def test_ungrouped_sends_deadlock_on_the_strict_transport_and_not_on_gloo(results):
+    for outcomes in results["batches"]:
+        assert "did not complete" in outcomes["ungrouped"] and not outcomes["ungrouped on gloo"]
+
+
+def test_a_batch_is_launched_as_one_group(results):
+    for outcomes in results["batches"]:
+        assert not outcomes["batched"] and outcomes["restored"]
+        # Where torch's own function would not group the batch, it is stopped before it can deadlock.
+        assert ("imported before" in outcomes["imported early"]) == outcomes["is patched"]
+
+
+def test_the_strict_transport_ignores_tags_and_wants_one_order(results):
+    assert results["tags"] == [[1.0, 2.0]] * 2
+    assert all("another rank did not launch" in error for error in results["order"])
+
+
+def test_the_functional_all_gather_into_a_buffer_is_patched_exactly_where_it_fails(results):
+    for patched, outcomes, without in results["all_gather_out"]:
+        assert outcomes == ["", ""] and bool(without) == patched
+
+
+@pytest.mark.skipif(stack.gpu_in_use(), reason="needs a machine without a GPU")
+def test_det_nccl_without_a_gpu_points_to_det_gloo():
+    with pytest.raises(ValueError, match="Use det_gloo"):
+        c10d.new_nccl(None, datetime.timedelta(seconds=1), None)
+
+
+ROWS = operands(3, 30_000)
+
+
+def produced_late():
+    """This rank's operand, which the current stream will not have written for a while."""
+    mine = ROWS[dist.get_rank()].cuda()
+    x = torch.zeros_like(mine)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(20 * strict.DELAY_CYCLES)
+    return x.copy_(mine)
+
+
+def _hazards(backend):
+    group, rank, wrong = new_group(backend), dist.get_rank(), []
+    expected, consumer = expected_sum(ROWS), torch.cuda.Stream()
+
+    def check(name, got, want=expected):
+        if raw(got) != raw(want):
+            wrong.append(name)
+
+    for tuning in ({}, {"scratch": 100_000, "gather": 0}):
+        tune(group, **tuning)
+        dist.all_reduce(x := produced_late(), group=group)
+        check("waited for at once", x)
+
+        work = dist.all_reduce(x := produced_late(), group=group, async_op=True)
+        with torch.cuda.stream(consumer):
+            work.wait()
+            check("waited for on another stream", x)
+        consumer.synchronize()
+        wrong += ["is_completed"] * (not work.is_completed())
+
+        future = dist.all_reduce(produced_late(), group=group, async_op=True).get_future()
+        check("read in a callback", future.then(lambda done: done.value()[0] * 1).wait())
+
+        share, whole = torch.zeros(10_000, device="cuda"), torch.zeros(30_000, device="cuda")
+        public("reduce_scatter")(share, produced_late(), group=group, async_op=True)
+        public("all_gather")(whole, share, group)
+        check("followed without a wait", whole)
+
+        # The tensor and the work are dropped at once. Their memory must not be handed out yet.
+        dist.all_reduce(produced_late(), group=group, async_op=True)
+        bystanders = [torch.ones(30_000, device="cuda") for _ in range(8)]
+        dist.barrier(group)
+        torch.cuda.synchronize()
+        check("freed early", torch.cat(bystanders), torch.ones(8 * 30_000))
+
+    if backend == "det_strict":
+        tune(group)
+        x, delay = ROWS[rank].cuda(), strict.DELAY_CYCLES
+        strict.DELAY_CYCLES = 500 * delay
+        work = dist.all_reduce(x, group=group, async_op=True)
+        # The control: without a wait, the result is not there yet.
+        wrong += ["blocked the caller"] * (work.is_completed() or raw(x) == raw(expected))
+        work.wait()
+        check("waited for late", x)
+        strict.DELAY_CYCLES = delay
+    return wrong
+
+
+def _hazards_on_both():
+    return {backend: _hazards(backend) for backend in ("det_strict", "det_gloo")}
+
+
+@pytest.mark.gpu
+def test_streams_and_lifetimes_are_right_on_three_ranks():
+    assert run_on_ranks(_hazards_on_both, 3) == [{"det_strict": [], "det_gloo": []}] * 3
+
+
+def _nccl_as_the_default():
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    group, x = dist.new_group(pg_options=options), torch.ones(3, device="cuda")
+    group.communicator.alone = False
+    dist.all_reduce(x, group=group, async_op=True).wait()
+    dist.barrier(group)
+    outcome = (x.tolist(), group.communicator.transport.native.options.is_high_priority_stream)
+    refusal = error_of(dist.all_reduce, x.cpu())
+    dist.destroy_process_group()
+    return outcome, refusal
+
+
+@pytest.mark.gpu
+def test_det_nccl_takes_nccl_options_and_refuses_host_tensors():
+    ((outcome, refusal),) = run_on_ranks(_nccl_as_the_default, 1, backend="det_nccl")
+    assert outcome == ([1.0] * 3, True) and "takes only cuda tensors" in refusal
