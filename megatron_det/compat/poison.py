@@ -19,6 +19,7 @@ _FACTORIES = (
     *((torch.Tensor, name) for name in ("new_empty", "new_empty_strided")),
 )
 _M_PERTURB = -6  # from glibc's malloc.h
+_LARGEST_SMALL_REQUEST = 1 << 20  # CUDA's caching allocator serves larger ones from another pool
 
 _in_force: list[int] = []
 
@@ -74,15 +75,13 @@ def _fill_cached_blocks(byte: int) -> None:
     if torch.cuda.get_allocator_backend() != "native":
         return
     device, stream = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
-    sizes = [
-        block["size"]
-        for segment in torch.cuda.memory_snapshot()
-        if (segment["device"], segment["stream"]) == (device, stream)
-        for block in segment["blocks"]
-        if block["state"] == "inactive"
-    ]
+    sizes: list[int] = []
+    for segment in torch.cuda.memory_snapshot():
+        if (segment["device"], segment["stream"]) == (device, stream):
+            for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
+                piece = _LARGEST_SMALL_REQUEST if segment["segment_type"] == "small" else size
+                sizes += [min(piece, size - start) for start in range(0, size, piece)]
+    sizes.sort(reverse=True)
     # Held together, so that each request is served by another free block.
-    held = [
-        torch.full((size,), byte, dtype=torch.uint8, device=device) for size in sorted(sizes, reverse=True)
-    ]
+    held = [torch.full((size,), byte, dtype=torch.uint8, device=device) for size in sizes]
     del held
