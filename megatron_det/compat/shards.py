@@ -212,17 +212,18 @@ def _megatron_fsdp_shard(found: GlobalParameter, buffers: Any, updates: dict[tor
     sharded = next(each for _, each in buffers.optimizer_named_parameters if each.orig_param is original)
     update = updates.get(sharded, _Update())
     numel = sharded._local_tensor.numel()
-    is_whole = buffers.bucketing_policy.data_parallel_sharding_strategy == "no_shard"
     model_buffer = group.model_weight_buffer
     main_buffer = group.main_weight_buffer or model_buffer
-    is_whole = is_whole or main_buffer is None
+    is_whole = main_buffer is None or buffers.bucketing_policy.data_parallel_sharding_strategy == "no_shard"
 
     def start_in(buffer: Any) -> int:
         return 0 if is_whole else buffer._get_item_slice_in_shard(buffer.param_idx[original])[0]
 
     def weights() -> torch.Tensor:
-        if sharded.dtype == original.dtype or model_buffer is None:
-            return _local(sharded) if sharded.dtype == original.dtype else _local(original)
+        if sharded.dtype == original.dtype:
+            return _local(sharded)
+        if model_buffer is None:
+            return _local(original)
         item = model_buffer.get_item(model_buffer.param_idx[original], only_shard=not is_whole)
         skip = start_in(main_buffer) - start_in(model_buffer)
         return item.reshape(-1)[skip : skip + numel]

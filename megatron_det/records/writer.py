@@ -82,8 +82,8 @@ class RecordWriter:
         if difference := next(line_differences(step, self._replayed.pop(step, {}), line), None):
             self._replayed.clear()
             _warn(
-                f"Step {step} does not repeat its earlier launch. {difference}. The earlier lines are in "
-                f"{self._superseded}. Check that the checkpoint restores the data order and random state."
+                f"Step {step} does not repeat its earlier launch, in {difference}. The earlier lines are "
+                f"in {self._superseded}. Check that the checkpoint restores the data order and random state."
             )
 
     def close(self, error: str | None) -> None:
