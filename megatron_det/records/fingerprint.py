@@ -22,7 +22,7 @@ def take() -> dict[str, Any]:
     from megatron_det.compat.stack import gpu_in_use
     from megatron_det.rules.environment import numerics_environment
 
-    found = {
+    found: dict[str, Any] = {
         "megatron_det": __version__,
         "python": platform.python_version(),
         "system": platform.system(),

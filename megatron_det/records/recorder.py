@@ -105,7 +105,7 @@ class Recorder:
         line: Line = dict(max((known for known, _ in reports), key=len))
         for known, _ in reversed(reports):
             line.update(known)
-        if contribution is not None:
+        if all(each is not None for _, each in reports):
             line["state"] = self._state.combine([each for _, each in reports])
 
         # A fault in writing travels with the next step's collective. The first step can be refused, though.
@@ -154,7 +154,7 @@ class Recorder:
     def _share(self, place: str, message: Any = None) -> list[Any]:
         """Every rank's message. Raises on every rank if one has a fault or is somewhere else."""
         fault = self._fault
-        mine = [place, message, fault and [isinstance(fault, InputError), str(fault)]]
+        mine: list[Any] = [place, message, fault and [isinstance(fault, InputError), str(fault)]]
         # A script may destroy its process groups before it leaves the `with` block.
         reports = self._exchange(mine) if self._exchange.is_open else [mine]
         if fault:

@@ -38,7 +38,7 @@ class RecordWriter:
 
     def __init__(self, folder: Path, launch: dict[str, Any]) -> None:
         self._folder = folder
-        self._launch = {**launch, "started": _now(), "first_step": None, "status": RUNNING}
+        self._launch: dict[str, Any] = {**launch, "started": _now(), "first_step": None, "status": RUNNING}
         self._header: dict[str, Any] | None = None
         self._replayed: dict[int, Line] = {}
         self._loaded_state: str | None = None
