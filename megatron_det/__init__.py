@@ -10,23 +10,31 @@ if TYPE_CHECKING:
     from megatron_det.collectives import all_reduce as all_reduce
     from megatron_det.collectives import reduce_scatter as reduce_scatter
     from megatron_det.collectives import register_backends as register_backends
+    from megatron_det.collectives.confinement import confined_to as confined_to
+    from megatron_det.collectives.halo import halo_exchange as halo_exchange
     from megatron_det.determinism import enable_deterministic_mode as enable_deterministic_mode
     from megatron_det.errors import DeterminismError as DeterminismError
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
+    from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
     from megatron_det.records.recorder import Recorder as Recorder
+    from megatron_det.training.script import attach as attach
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "DeterminismError": "errors",
     "DeterminismWarning": "errors",
+    "LayoutInvariance": "invariance.api",
     "ProcessGroupCollection": "process_groups",
     "Recorder": "records.recorder",
     "add_determinism_args": "guarantee",
     "all_reduce": "collectives",
+    "attach": "training.script",
+    "confined_to": "collectives.confinement",
     "enable_deterministic_mode": "determinism",
+    "halo_exchange": "collectives.halo",
     "reduce_scatter": "collectives",
     "register_backends": "collectives",
 }

@@ -38,7 +38,7 @@ def _dicts(tree: Any) -> Iterator[dict[Any, Any]]:
             yield from _dicts(branch)
 
 
-def is_distributed(optimizer_state: Any) -> bool:
+def _is_distributed(optimizer_state: Any) -> bool:
     return any("param_state_sharding_type" in part for part in _dicts(optimizer_state))
 
 
@@ -77,3 +77,27 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
                 for group in part["param_groups"]:
                     group["step"] = int(steps[0])
     return state
+
+
+def load_any_optimizer(patches: Patches) -> None:
+    """Let a script resume with the distributed optimizer from a checkpoint saved without it, and the reverse."""
+    from megatron.core import dist_checkpointing
+
+    load, read_metadata = dist_checkpointing.load, dist_checkpointing.load_content_metadata
+
+    def metadata(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**RESHARDABLE, **(read_metadata(*args, **kwargs) or {})}
+
+    def load_across(wanted: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
+        saved = (
+            dist_checkpointing.load_common_state_dict(directory).get("optimizer")
+            if "optimizer" in wanted
+            else None
+        )
+        if saved is None or _is_distributed(saved) == _is_distributed(wanted["optimizer"]):
+            return load(wanted, directory, *args, **kwargs)
+        optimizer_state = load_optimizer_state(wanted.pop("optimizer"), directory)
+        return {**load(wanted, directory, *args, **kwargs), "optimizer": optimizer_state}
+
+    patches.set(dist_checkpointing, "load_content_metadata", metadata)
+    patches.set(dist_checkpointing, "load", load_across)

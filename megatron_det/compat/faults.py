@@ -16,6 +16,7 @@ def install(patches: Patches) -> None:
     _pass_gloo_groups(patches)
     _bind_router_gemm(patches)
     _accept_force_all_reduce(patches)
+    _skip_lone_reduction(patches)
 
 
 def start_adam_state(optimizer: Any) -> None:
@@ -126,3 +127,16 @@ def _accept_force_all_reduce(patches: Patches) -> None:
     finish = Wrapper.finish_grad_sync
     if "force_all_reduce" not in inspect.signature(finish).parameters:
         patches.set(Wrapper, "finish_grad_sync", lambda self, force_all_reduce=False: finish(self))
+
+
+def _skip_lone_reduction(patches: Patches) -> None:
+    """Over one rank, this reduction returns a view, to which a local expert may not add its bias (0.16 to 0.21)."""
+    from megatron.core.tensor_parallel import layers
+
+    reduce = layers.reduce_from_tensor_model_parallel_region
+
+    @functools.wraps(reduce)
+    def unless_alone(input_: torch.Tensor, group: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return input_ if group is not None and group.size() == 1 else reduce(input_, group, *args, **kwargs)
+
+    patches.set(layers, "reduce_from_tensor_model_parallel_region", unless_alone)

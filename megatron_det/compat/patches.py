@@ -1,5 +1,6 @@
 """Attribute patches that can be undone."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 _ABSENT = object()
@@ -9,27 +10,30 @@ class Patches:
     """A set of replaced attributes. `undo` restores them, last first; so does leaving a `with` block."""
 
     def __init__(self) -> None:
-        self._replaced: list[tuple[object, str, Any]] = []
+        self._undoers: list[Callable[[], None]] = []
 
     def set(self, owner: object, name: str, value: Any) -> None:
         # vars(), not getattr: an inherited attribute is restored by deleting ours.
-        self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+        previous = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
+        self._undoers.append(
+            lambda: delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
+        )
+
+    def keep(self, handle: Any) -> None:
+        """Take charge of one of torch's hook handles."""
+        self._undoers.append(handle.remove)
 
     def undo(self) -> None:
-        while self._replaced:
-            owner, name, previous = self._replaced.pop()
-            if previous is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+        while self._undoers:
+            self._undoers.pop()()
 
     def forget(self) -> None:
         """Leave every attribute as it is now."""
-        self._replaced.clear()
+        self._undoers.clear()
 
     def __bool__(self) -> bool:
-        return bool(self._replaced)
+        return bool(self._undoers)
 
     def __enter__(self) -> Self:
         return self

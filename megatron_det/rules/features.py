@@ -76,15 +76,15 @@ _ORDERED_AUX_LOSS = machine_has(lambda: probes.fused_aux_loss_is_deterministic()
 
 # fmt: off
 FEATURES = (
-    Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_S, _S, _U)),
-    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_S, _S, _U)),
-    Feature("the distributed optimizer", on("use_distributed_optimizer"), (_S, _S, _U)),
+    Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_S, _S, _S)),
+    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_S, _S, _S)),
+    Feature("the distributed optimizer", on("use_distributed_optimizer"), (_S, _S, _S)),
     Feature("overlapped gradient and parameter sync", on("overlap_grad_reduce", "overlap_param_gather"),
-            (_S, _S, _U)),
-    Feature("bf16", on("bf16"), (_S, _S, _U)),
-    Feature("dropout", on("hidden_dropout", "attention_dropout"), (_S, _S, _U)),
-    Feature("activation recompute", on("recompute_granularity"), (_S, _S, _U)),
-    Feature("mixture of experts", _MOE, (_S, _S, _U)),
+            (_S, _S, _S)),
+    Feature("bf16", on("bf16"), (_S, _S, _S)),
+    Feature("dropout", on("hidden_dropout", "attention_dropout"), (_S, _S, _S)),
+    Feature("activation recompute", on("recompute_granularity"), (_S, _S, _S)),
+    Feature("mixture of experts", _MOE, (_S, _S, _S)),
     Feature("sequence parallelism", on("sequence_parallel"), (_U, _U, _U)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
             (_U, _U, _U)),
@@ -148,9 +148,8 @@ FEATURES = (
             (_U, _R, _R), "They sum over NVLink in their own kernels.", "Use another --transformer-impl."),
 
     # Arithmetic that depends on who holds which microbatch, layer or shard.
-    Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"), (_U, _U, _R),
-            "Its kernels add each microbatch straight into `main_grad`, in floating point.",
-            "Pass --no-gradient-accumulation-fusion."),
+    Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"),
+            (_U, _U, _U)),
     Feature("deferred weight gradients",
             on("delay_wgrad_compute", "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
                "overlap_dispatch_backward_with_experts_wgrad"),

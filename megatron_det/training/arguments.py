@@ -8,6 +8,7 @@ from typing import Any
 from megatron_det.compat.rank_grid import Layout
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
+from megatron_det.invariance.batches import DEFAULT_GRID, check_data_parallel_size, check_grid
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -28,9 +29,21 @@ amount, fraction = _number(float, 0), _number(float, 0, 1)
 def add_record_args(parser: argparse.ArgumentParser) -> None:
     """The flags that `pretrain` has, and that `run` adds to a script's own."""
     add_determinism_args(parser)
+    parser.add_argument(
+        "--gradient-grid",
+        type=int,
+        metavar="E",
+        help=f"under --layout-invariant, round gradients to 2**-E (default: the checkpoint's, or {DEFAULT_GRID})",
+    )
     add = parser.add_argument_group("run record").add_argument
     add("--run-dir", metavar="DIR", help="keep the run record here")
-    add("--digest-interval", type=count, default=1, metavar="N", help="digest the state every N steps")
+    add(
+        "--digest-interval",
+        type=whole,
+        default=1,
+        metavar="N",
+        help="digest the state every N steps; 0 is never",
+    )
 
 
 def recorder_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -262,6 +275,12 @@ def _check_model(args: argparse.Namespace) -> None:
 
 def _check_batch(args: argparse.Namespace) -> None:
     total, dp, pp = args.global_batch_size, args.data_parallel_size, args.pipeline_model_parallel_size
+    if args.layout_invariant:
+        _divides("--micro-batch-size", args.micro_batch_size, "--global-batch-size", total)
+        multiple = pp if args.virtual_pipeline_model_parallel_size else None
+        check_data_parallel_size(dp, total // args.micro_batch_size, multiple=multiple)
+        check_grid(args.gradient_grid or 0)
+        return
     _divides(
         "--micro-batch-size x data-parallel size", args.micro_batch_size * dp, "--global-batch-size", total
     )
@@ -299,6 +318,10 @@ def _check_combinations(args: argparse.Namespace) -> None:
             "--lr-warmup-iters must end before --lr-decay-iters, which defaults to --train-iters.",
         ),
         (args.save_interval and not args.save, "--save-interval needs --save DIR."),
+        (
+            args.gradient_grid is not None and not args.layout_invariant,
+            "--gradient-grid needs --layout-invariant.",
+        ),
         (args.ckpt_step and not args.load, "--ckpt-step needs --load DIR."),
     ):
         if broken:

@@ -21,6 +21,8 @@ def latest(root: str | Path) -> Path | None:
     if not tracker.exists():
         return None
     text = read_text(tracker).strip()
+    if text == "release":
+        return Path(root) / text
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise InputError(
             f"{tracker} is corrupt: it should hold a step number. Write the last good step into it."
@@ -35,7 +37,7 @@ def to_load(args: argparse.Namespace) -> Path | None:
         if Path(args.save).exists() and not Path(args.save).is_dir():
             raise InputError(f"--save {args.save} is a file. Give a folder.")
         last = latest(args.save)
-        if last and not (same and args.ckpt_step in (None, int(last.name.removeprefix("iter_")))):
+        if last and not (same and (not args.ckpt_step or step_folder(args.save, args.ckpt_step) == last)):
             raise InputError(
                 f"--save {args.save} holds checkpoints up to {last.name}, which this run would overwrite. "
                 "Pass the same folder as --load to go on from there, or save elsewhere."

@@ -15,13 +15,14 @@ from megatron_det.compat import stack
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.recorder import Recorder
-from megatron_det.training import arguments, checkpoint_folder, checkpoints
+from megatron_det.training import arguments, checkpoint_folder, checkpoints, resume_note
 from megatron_det.training.trainer import Trainer
 
 
 def train(given: argparse.Namespace) -> None:
     """Run `megatron-det pretrain` as one rank of the default group."""
     checkpoint = checkpoint_folder.to_load(given)
+    resume_note.adopt_grid(checkpoint and resume_note.read(checkpoint), given)
     with contextlib.ExitStack() as exits:
         trainer = Trainer(given)
         exits.callback(trainer.close)
@@ -39,7 +40,7 @@ def train(given: argparse.Namespace) -> None:
                 trainer.optimizer,
                 groups=trainer.groups,
                 arguments=vars(args),
-                resumed_from=trainer.iteration or None,
+                resumed_from=trainer.iteration,
                 **arguments.recorder_options(args),
             )
             exits.enter_context(recorder)

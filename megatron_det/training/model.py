@@ -94,14 +94,14 @@ def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size:
 
 @torch.no_grad()
 def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None:
-    """Draw each weight matrix whole, from a seed of its global name, and keep this rank's slice.
+    """Draw each random weight whole, from a seed of its global name, and keep this rank's slice.
 
     The distributions are Megatron's. One seed then gives one model on every layout and device.
     """
     for found in parameters.global_parameters(chunks):
         name, weight = found.name, found.parameter
-        if weight.dim() < 2:
-            continue
+        if weight.dim() < 2 and not name.endswith("router.bias"):
+            continue  # Megatron has filled it with zeros or ones
         tp = groups.expt_tp if found.is_expert else groups.tp
         dim = (
             getattr(weight, "partition_dim", -1) if getattr(weight, "tensor_model_parallel", False) else None

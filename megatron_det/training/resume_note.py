@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 _ALWAYS = (
     *("tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size"),
-    *("micro_batch_size", "global_batch_size", "seq_length", "seed", "bf16"),
+    *("micro_batch_size", "global_batch_size", "seq_length", "seed", "bf16", "gradient_grid"),
 )
 _LAYOUT = (
     *("data_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
@@ -53,6 +53,12 @@ def read(directory: Path) -> dict[str, Any] | None:
             f"{directory / FILE} has format version {version!r}. Upgrade megatron_det to read it."
         )
     return note
+
+
+def adopt_grid(note: dict[str, Any] | None, args: Any) -> None:
+    """A layout-invariant run goes on with its checkpoint's grid, unless it is given another."""
+    if note and Guarantee.of(args) == Guarantee.LAYOUT and args.gradient_grid is None:
+        args.gradient_grid = note["settings"].get("gradient_grid")
 
 
 def warn_if_bits_change(note: dict[str, Any], args: object) -> None:

@@ -15,6 +15,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.training import arguments, checkpoint_folder, launch, resume_note
+from megatron_det.training.invariant_script import InvariantScript
 from megatron_det.training.pretrain import prepare_environment
 
 _Call = Callable[[], Any]
@@ -66,6 +67,8 @@ class _Attachment:
         scripts.choose_backend(self.patches, self.backend, self.groups_exist)
         for name in ("validate_args", "load_checkpoint", "save_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
+        if self.guarantee == Guarantee.LAYOUT:
+            InvariantScript().install(self.patches)
 
     def backend(self, asked: str | None) -> str | None:
         if asked not in (None, "nccl", "gloo"):
@@ -147,7 +150,7 @@ class _Attachment:
                     model,
                     optimizer,
                     arguments=vars(self.args),
-                    resumed_from=self.step or None,
+                    resumed_from=self.step,
                     **arguments.recorder_options(self.flags),
                 )
                 self.recorder = exits.enter_context(recorder)

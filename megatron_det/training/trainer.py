@@ -14,6 +14,8 @@ from megatron_det.compat import optimizers, stack
 from megatron_det.determinism import enable_deterministic_mode
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.invariance.api import LayoutInvariance
+from megatron_det.invariance.batches import DEFAULT_GRID
 from megatron_det.kernels.seeds import derive_seed
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.training import arguments, data, model
@@ -58,11 +60,20 @@ class Trainer:
         self.groups: Any = self._collection.deterministic or self._collection
 
         self.iteration = self.consumed_samples = 0
-        self._seed_dropout()
+        self._microbatches = args.global_batch_size // args.micro_batch_size
+        self.invariance = None
+        if args.layout_invariant:
+            args.gradient_grid = DEFAULT_GRID if args.gradient_grid is None else args.gradient_grid
+            self.invariance = LayoutInvariance(
+                self.groups, seed=args.seed, num_microbatches=self._microbatches, grid=args.gradient_grid
+            )
+        self._seed(derive_seed(args.seed))
         chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
         model.initialise(chunks, args, self.groups)
         self.model = model.distribute(chunks, args, self.config, self.groups)
         self.optimizer = model.build_optimizer(self.model, args, self.config, self.groups)
+        if self.invariance:
+            self.invariance.attach(self.model, self.optimizer)
         self.schedule = model.build_schedule(self.optimizer, args)
 
     def step(self) -> dict[str, float]:
@@ -70,7 +81,8 @@ class Trainer:
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
-        self._seed_dropout()
+        # Each step is seeded afresh, so that a resumed run needs no stored generator state.
+        self._seed(derive_seed(self.args.seed, self.iteration, self.groups.pp.rank(), self.groups.dp.rank()))
         loss = self._forward_backward()
         _, grad_norm, num_zeros = self.optimizer.step()
         self.schedule.step(increment=1)
@@ -83,14 +95,14 @@ class Trainer:
 
     def close(self) -> None:
         """Release the groups. Another trainer can then be built in this process."""
+        if self.invariance:
+            self.invariance.detach()
         self._collection.destroy()
 
-    def _seed_dropout(self) -> None:
-        """Seed each step afresh, so that a resumed run needs no stored generator state."""
+    def _seed(self, seed: int) -> None:
         from megatron.core import tensor_parallel
 
         groups = self.groups
-        seed = derive_seed(self.args.seed, self.iteration, groups.pp.rank(), groups.dp.rank())
         tensor_parallel.model_parallel_cuda_manual_seed(
             seed, tp_rank=groups.tp.rank(), ep_rank=groups.ep.rank(), etp_rank=groups.expt_tp.rank()
         )
@@ -100,9 +112,10 @@ class Trainer:
         from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
         args, groups = self.args, self.groups
-        total = args.global_batch_size // args.micro_batch_size
-        mine = range(groups.dp.rank(), total, groups.dp.size())
+        mine = range(groups.dp.rank(), self._microbatches, groups.dp.size())
         schedule = get_forward_backward_func(groups.pp.size(), args.virtual_pipeline_model_parallel_size)
+        if self.invariance:
+            schedule = functools.partial(self.invariance.forward_backward, schedule, self.iteration)
         reports = schedule(
             forward_step_func=_forward_step,
             data_iterator=[self.samples.microbatches(self.consumed_samples, mine) for _ in self.model],
@@ -122,6 +135,8 @@ class Trainer:
 
     @torch.no_grad()
     def _params_norm(self) -> float:
+        if self.invariance:
+            return self.invariance.params_norm()
         squares = 0.0
         for part in optimizers.parts(self.optimizer):
             norms = [torch.zeros((), device=stack.device())]

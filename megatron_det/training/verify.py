@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import signal
 import subprocess
@@ -10,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_det.errors import InputError
-from megatron_det.training import jitter
+from megatron_det.training import arguments, jitter
+from megatron_det.training.script import split_flags
 
 # Flags that name where a run writes. Each launch gets a folder of its own for them.
 _OUTPUTS = {"--save": "checkpoints", "--tensorboard-dir": "tensorboard"}
@@ -40,9 +42,28 @@ class Recipe:
     script: str | None
     flags: Sequence[str]
 
-    def launch(
-        self, run_dir: Path, nproc: int | None, *more_flags: str, perturbed: bool = False, quiet: bool = False
-    ) -> None:
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> "Recipe":
+        """Our own flags may come before the script. Nothing else may."""
+        _, rest = split_flags(argv)
+        if rest and not rest[0].startswith("-"):
+            at = list(argv).index(rest[0])
+            return cls(rest[0], [*argv[:at], *argv[at + 1 :]])
+        arguments.build_parser("megatron-det verify").parse_args(argv)
+        return cls(None, argv)
+
+    def on_layout(self, dp: int, pp: int) -> tuple["Recipe", int]:
+        """This recipe with `pp` stages, and the number of ranks that gives it `dp` replicas."""
+        virtual = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
+        _, flags = take_flags(self.flags, "--pipeline-model-parallel-size", *(virtual if pp == 1 else ()))
+        sizes, _ = take_flags(flags, "--tensor-model-parallel-size", "--context-parallel-size")
+        ranks = dp * pp * math.prod(int(size) for size in sizes.values() if size and size.isdecimal())
+        flags += ["--pipeline-model-parallel-size", str(pp)]
+        if self.script is None:
+            arguments.complete(arguments.parse_arguments(flags), ranks)  # refuse before any layout has run
+        return Recipe(self.script, flags), ranks
+
+    def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, perturbed: bool = False) -> None:
         """Run it in new processes, with its record and everything else that it writes under `run_dir`."""
         paths, flags = take_flags(self.flags, "--load", *_OUTPUTS)
         load, save = paths["--load"], paths["--save"]
@@ -59,19 +80,18 @@ class Recipe:
         status = _run(
             [sys.executable, "-m", "megatron_det", *command, *flags, *more_flags, "--run-dir", str(run_dir)],
             environment,
-            subprocess.DEVNULL if quiet else sys.stderr.fileno(),
         )
         if status:
             raise LaunchFailed(status)
 
 
-def _run(command: list[str], environment: dict[str, str], output: int) -> int:
+def _run(command: list[str], environment: dict[str, str]) -> int:
     def end_with_the_caller() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
-    process = subprocess.Popen(command, env=environment, stdout=output, preexec_fn=end_with_the_caller)
+    process = subprocess.Popen(command, env=environment, stdout=2, preexec_fn=end_with_the_caller)
     try:
         return process.wait()
     except KeyboardInterrupt:

@@ -1,0 +1,122 @@
+"""`megatron-det verify`: launch twice, or once on each of several layouts, and compare."""
+
+import argparse
+import contextlib
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
+from megatron_det.cli.output import print_json, print_table
+from megatron_det.errors import InputError
+from megatron_det.records.compare import compare_runs
+from megatron_det.records.run import load_run
+from megatron_det.training import arguments, launch, verify
+
+
+def _layouts(text: str) -> list[tuple[int, int]]:
+    found = [re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7]\s*([1-9]\d*)\s*", part) for part in text.split(",")]
+    layouts = [(int(match[1]), int(match[2])) for match in found if match]
+    if len(layouts) < max(len(found), 2) or len(set(layouts)) < len(layouts):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not two or more different DPxPP layouts, as in 1x1,3x1,2x2"
+        )
+    return layouts
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det verify",
+        usage="%(prog)s [--nproc N | --layouts LIST] [SCRIPT] FLAGS",
+        description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
+        "bit. FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
+        epilog="The launches print to standard error, and the verdict to standard output.",
+        allow_abbrev=False,
+    )
+    arguments.add_nproc(parser)
+    parser.add_argument(
+        "--layouts",
+        type=_layouts,
+        metavar="LIST",
+        help="launch once on each DPxPP layout instead, as in 1x1,3x1,2x2",
+    )
+    parser.add_argument("--run-dir", type=Path, metavar="DIR", help="keep the records under DIR")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args, flags = _parser().parse_known_args(argv)
+    if launch.is_one_rank_of_a_job():
+        raise InputError(
+            "verify starts its own ranks, on one machine. On a cluster, submit the job twice with a --run-dir "
+            "each, and compare them with `megatron-det diff`."
+        )
+    if args.layouts and args.nproc:
+        raise InputError("--layouts sets the number of ranks for each launch. Drop --nproc.")
+    recipe = verify.Recipe.parse(flags)
+    with _workspace(args.run_dir) as (folder, keep):
+        try:
+            status = _across_layouts(recipe, folder, args) if args.layouts else _twice(recipe, folder, args)
+        except verify.LaunchFailed as failure:
+            if failure.status != UNUSABLE:
+                print(f"megatron-det verify: a launch failed with status {failure.status}", file=sys.stderr)
+            return UNUSABLE if failure.status == UNUSABLE else DIFFERS
+        if status != HOLDS:
+            keep()
+            print(f"The records are in {folder}.", file=sys.stderr)
+        return status
+
+
+@contextlib.contextmanager
+def _workspace(given: Path | None) -> Iterator[tuple[Path, Callable[[], object]]]:
+    """The folder for the launches, and a function that saves a temporary one from removal."""
+    with contextlib.ExitStack() as exits:
+        folder = given or Path(tempfile.mkdtemp(prefix="megatron-det-"))
+        if given is None:
+            exits.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder, exits.pop_all
+
+
+def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
+    first, second = verify.claim(folder, ["first", "second"])
+    print("Launch 1 of 2", file=sys.stderr)
+    recipe.launch(first, args.nproc)
+    print("Launch 2 of 2, with perturbed timing", file=sys.stderr)
+    recipe.launch(second, args.nproc, perturbed=True)
+    return diff.report(compare_runs(load_run(first), load_run(second)), as_json=args.json)
+
+
+def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
+    names = [f"{dp}x{pp}" for dp, pp in args.layouts]
+    run_dirs = verify.claim(folder, names)
+    launches = [recipe.on_layout(dp, pp) for dp, pp in args.layouts]
+    for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, launches, strict=True)):
+        print(f"Launch {index + 1} of {len(names)}: {names[index]} (DP x PP)", file=sys.stderr)
+        variant.launch(run_dir, nproc, perturbed=index > 0)
+
+    runs = [load_run(run_dir) for run_dir in run_dirs]
+    comparisons = [compare_runs(runs[0], run) for run in runs]
+    different = [comparison for comparison in comparisons if not comparison.identical]
+    reports, table = [], []
+    for name, (_, nproc), run, comparison in zip(names, launches, runs, comparisons, strict=True):
+        last = run.steps[max(run.steps)]
+        reports.append({"layout": name, "ranks": nproc, "state": last.get("state"), **comparison.to_json()})
+        verdict = f"differs from step {comparison.first.step}" if comparison.first else comparison.verdict
+        table.append(
+            [name, nproc, *(last.get(key, "-") for key in ("lm loss", "grad-norm", "state")), verdict]
+        )
+    if args.json:
+        print_json({"identical": not different, "layouts": reports})
+        return DIFFERS if different else HOLDS
+    print_table(
+        ["DPxPP", "ranks", "last loss", "last grad-norm", "state digest", f"against {names[0]}"], table
+    )
+    if different:
+        print(different[0])
+        return DIFFERS
+    print(f"All {len(names)} layouts are bit-identical at each of {len(comparisons[0].steps)} steps.")
+    return HOLDS

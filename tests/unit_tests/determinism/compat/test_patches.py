@@ -1,0 +1,171 @@
+"""Each patch is needed, and can be undone."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from megatron_det.compat import stack
+from megatron_det.compat.patches import Patches
+from megatron_det.testing import RankError, run_on_ranks
+
+from ..training.runs import PP2, SHARDED, VPP, arguments, steps, train
+
+on_the_cpu = pytest.mark.skipif(stack.gpu_in_use(), reason="the CPU layer is not installed on a GPU")
+
+
+def _without(module, patch):
+    """Prepare again, with one patch left out."""
+    stack.restore()
+    with Patches() as patches:
+        patches.set(sys.modules[f"megatron_det.compat.{module}"], patch, lambda patches: None)
+        stack.prepare()
+
+
+def _is_oldest():
+    stack.prepare()
+    from megatron.core import __version__
+
+    return __version__.startswith("0.16.")
+
+
+def test_undo_restores_own_inherited_and_absent_attributes():
+    class Base:
+        inherited = "base"
+
+    class Derived(Base):
+        own = "own"
+
+    before = dict(vars(Derived))
+    with Patches() as patches:
+        for name in ("own", "inherited", "absent", "own"):
+            patches.set(Derived, name, object())
+    assert vars(Derived) == before
+
+
+def _restore_and_look():
+    stack.restore()
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    return (
+        type(torch.zeros).__name__,
+        torch.cuda.Stream.__module__,
+        p2p_communication._batched_p2p_ops.__module__,
+    )
+
+
+def test_restore_leaves_torch_and_megatron_as_they_were():
+    (found,) = run_on_ranks(_restore_and_look, 1)
+    assert found == (
+        "builtin_function_or_method",
+        "torch.cuda.streams",
+        "megatron.core.pipeline_parallel.p2p_communication",
+    )
+
+
+def _train_without(module, patch, flags):
+    _without(module, patch)
+    return train(f"--train-iters 1 {flags}")
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("module", "patch", "ranks", "flags"),
+    [
+        ("cpu", "_map_devices", 1, ""),
+        ("cpu", "_map_random_state", 1, ""),
+        ("cpu", "_stand_in_for_streams", 2, PP2),
+        ("cpu", "_answer_device_queries", 1, ""),
+        (
+            "cpu_megatron",
+            "_split_sizes_as_arrays",
+            2,
+            "--num-experts 2 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall",
+        ),
+        ("faults", "_skip_lone_reduction", 1, "--num-experts 2"),
+        ("faults", "_bind_router_gemm", 1, "--num-experts 2"),
+        ("faults", "_pass_gloo_groups", 1, SHARDED),
+    ],
+)
+def test_training_fails_without(module, patch, ranks, flags):
+    if patch in ("_bind_router_gemm", "_pass_gloo_groups") and not _is_oldest():
+        pytest.skip("only megatron-core 0.16 has this fault")
+    with pytest.raises(RankError):
+        run_on_ranks(_train_without, ranks, module, patch, flags)
+
+
+def _resume_with_a_shared_step(folder):
+    flags = f"--deterministic-mode {SHARDED} --train-iters 3"
+    train(f"{flags} --run-dir {folder}/straight")
+    train(f"{flags} --save {folder}/saves --exit-interval 1")
+    train(f"{flags} --load {folder}/saves --run-dir {folder}/mended")
+    from megatron.core.optimizer import DistributedOptimizer
+
+    DistributedOptimizer.load_state_dict = DistributedOptimizer.load_state_dict.__wrapped__
+    train(f"{flags} --load {folder}/saves --run-dir {folder}/upstream")
+
+
+@on_the_cpu
+def test_torch_adam_resumes_wrongly_without_its_mend(tmp_path):
+    run_on_ranks(_resume_with_a_shared_step, 1, tmp_path)
+    assert steps(tmp_path / "straight")[1:] == steps(tmp_path / "mended") != steps(tmp_path / "upstream")
+
+
+def _grad_norms_with_batched_sends():
+    from megatron_det.training.trainer import Trainer
+
+    def norm(batched):
+        trainer = Trainer(arguments(f"{VPP} --global-batch-size 8"))
+        trainer.config.batch_p2p_comm, trainer.config.overlap_p2p_comm = batched, not batched
+        value = trainer.step()["grad-norm"]
+        trainer.close()
+        return value
+
+    overlapped, mended = norm(False), norm(True)
+    _without("faults", "_pair_batched_sends")
+    return overlapped, mended, norm(True)
+
+
+@on_the_cpu
+def test_two_interleaved_stages_pair_their_batched_messages():
+    overlapped, mended, upstream = run_on_ranks(_grad_norms_with_batched_sends, 2)[0]
+    assert mended == overlapped
+    assert (upstream != overlapped) == _is_oldest()
+
+
+def test_the_fsdp2_wrapper_takes_force_all_reduce():
+    stack.prepare()
+    from megatron.core.distributed import TorchFullyShardedDataParallel as Wrapper
+
+    Wrapper.finish_grad_sync(None, force_all_reduce=False)
+    with pytest.raises(TypeError):
+        Wrapper.__base__.finish_grad_sync(None, force_all_reduce=False)
+
+
+LATE = """
+from megatron.core.fusions import fused_bias_gelu as gelu
+from megatron.core import tensor_parallel
+import torch
+assert hasattr(gelu.bias_gelu, "_torchdynamo_orig_callable")
+from megatron_det import ProcessGroupCollection
+assert not hasattr(gelu.bias_gelu, "_torchdynamo_orig_callable")
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+ProcessGroupCollection.from_layout()
+tensor_parallel.model_parallel_cuda_manual_seed(5)
+with tensor_parallel.get_cuda_rng_tracker().fork():
+    assert torch.initial_seed() != 5
+assert torch.initial_seed() == 5
+"""
+
+
+@on_the_cpu
+def test_the_cpu_layer_works_when_megatron_was_imported_first():
+    done = subprocess.run([sys.executable, "-c", LATE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+def test_the_cpu_layer_is_absent_on_a_gpu():
+    stack.prepare()
+    assert torch.zeros(1, device="cuda").is_cuda
