@@ -132,8 +132,12 @@ class Communicator:
         operation = observers.Operation(
             call.name, self.name, self.ranks, entry.sequence, call.peer, inputs, outputs
         )
-        for watcher in watchers:
-            watcher.issued(operation)
+        try:
+            for watcher in watchers:
+                watcher.issued(operation)
+        except BaseException:
+            self.log.retract(entry)
+            raise
         return watchers, operation
 
     def _compare(self, entry: Entry, tensors: list[Tensor]) -> None:

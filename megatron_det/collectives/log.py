@@ -116,6 +116,14 @@ class Log:
         self._messages[name, peer, tag] += 1
         return self._messages[name, peer, tag]
 
+    def retract(self, entry: Entry) -> None:
+        """Forget the latest operation, which was refused before it started."""
+        self.entries.remove(entry)
+        if entry.is_collective:
+            self.collectives -= 1
+        else:
+            self._messages[entry.call.name, entry.call.peer, entry.tag] -= 1
+
     def _append(self, entry: Entry) -> Entry:
         self.entries.append(entry)
         return entry

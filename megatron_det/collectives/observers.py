@@ -32,7 +32,10 @@ class Observer:
     """Override what you need. `started` and `finished` may run on a worker thread or a side stream."""
 
     def issued(self, operation: Operation) -> None:
-        """In the caller's thread, in program order. Earlier asynchronous work may still write the inputs."""
+        """In the caller's thread, in program order. Earlier asynchronous work may still write the inputs.
+
+        Raising here refuses the operation, and the group goes on as if it had not been issued.
+        """
 
     def started(self, operation: Operation) -> None:
         """The inputs can be read, on the current stream, and have not been overwritten."""

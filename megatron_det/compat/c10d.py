@@ -37,7 +37,7 @@ _OPTIONS = {
     "reduce_scatter": _C.ReduceScatterOptions,
     "scatter": _C.ScatterOptions,
 }
-_REDUCTIONS = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 _TORCH_BATCH = distributed_c10d.batch_isend_irecv
 
 

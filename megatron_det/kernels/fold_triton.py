@@ -5,8 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The elements that one program holds: 64 registers for each of its 128 threads.
+# The elements that one program loads at once: 64 registers for each of its 128 threads.
 _TILE = 8192
+# Rows are loaded 64 at a time. Triton 3.6 takes minutes to compile a tile of thousands.
+_MOST_LEVELS = 6
+
+
+@triton.jit
+def _add_in_pairs(tile, BLOCK: tl.constexpr, LEVELS: tl.constexpr):  # type: ignore[no-untyped-def]
+    for level in tl.static_range(LEVELS):
+        left, right = tl.split(tl.reshape(tile, (BLOCK, 1 << (LEVELS - 1 - level), 2)))
+        tile = left + right
+    return tl.reshape(tile, (BLOCK,))
 
 
 @triton.jit
@@ -15,27 +25,30 @@ def _fold_kernel(  # type: ignore[no-untyped-def]
     out,
     columns,
     COUNT: tl.constexpr,
-    LEVELS: tl.constexpr,
+    INNER: tl.constexpr,
+    OUTER: tl.constexpr,
     BLOCK: tl.constexpr,
     AVERAGE: tl.constexpr,
 ):
+    """The tree is 2**OUTER subtrees of 2**INNER rows."""
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.arange(0, 1 << LEVELS).to(tl.int64)
     inside = column < columns
-    present = row[None, :] < COUNT
-    tile = tl.load(rows + column[:, None] + row[None, :] * columns, mask=inside[:, None] & present)
-    if tile.dtype == tl.bfloat16:
-        tile = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     # Pad to a power of two with -0.0, which changes no number that it is added to: the odd row is carried up.
-    if tile.dtype == tl.float64:
+    if rows.dtype.element_ty == tl.float64:
         padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
     else:
         padding = tl.full((1, 1), -(1 << 31), tl.int32).to(tl.float32, bitcast=True)
-    tile = tl.where(present, tile.to(padding.dtype), padding)
-    for level in tl.static_range(LEVELS):
-        left, right = tl.split(tl.reshape(tile, (BLOCK, 1 << (LEVELS - 1 - level), 2)))
-        tile = left + right
-    total = tl.reshape(tile, (BLOCK,))
+    subtrees = tl.broadcast_to(padding, (BLOCK, 1 << OUTER))
+    for subtree in range(((COUNT - 1) >> INNER) + 1):
+        row = (subtree * (1 << INNER) + tl.arange(0, 1 << INNER)).to(tl.int64)[None, :]
+        tile = tl.load(rows + column[:, None] + row * columns, mask=inside[:, None] & (row < COUNT))
+        if rows.dtype.element_ty == tl.bfloat16:
+            widened = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        else:
+            widened = tile.to(padding.dtype)
+        partial = _add_in_pairs(tl.where(row < COUNT, widened, padding), BLOCK, INNER)
+        subtrees = tl.where(tl.arange(0, 1 << OUTER)[None, :] == subtree, partial[:, None], subtrees)
+    total = _add_in_pairs(subtrees, BLOCK, OUTER)
     if AVERAGE:
         divisor = tl.full((BLOCK,), COUNT, total.dtype)
         # For fp32, `/` is an approximation.
@@ -51,7 +64,9 @@ def _fold_kernel(  # type: ignore[no-untyped-def]
 def constants(count: int, average: bool) -> dict[str, int]:
     """The kernel's compile-time arguments for `count` rows."""
     levels = (count - 1).bit_length()
-    return {"COUNT": count, "LEVELS": levels, "BLOCK": max(min(_TILE >> levels, 1024), 2), "AVERAGE": average}
+    inner = min(levels, _MOST_LEVELS)
+    block = min(_TILE >> max(inner, levels - inner), 1024)
+    return {"COUNT": count, "INNER": inner, "OUTER": levels - inner, "BLOCK": block, "AVERAGE": average}
 
 
 def fold_with_triton(rows: Tensor, out: Tensor, *, average: bool = False) -> None:

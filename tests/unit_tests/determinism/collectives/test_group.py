@@ -160,6 +160,10 @@ def order_checked():
 def observed():
     events = []
 
+    class Refusing(Observer):
+        def issued(self, op):
+            raise RuntimeError("refused")
+
     class Recording(Observer):
         def issued(self, op):
             events.append(("issued", op.name, threading.current_thread() is threading.main_thread()))
@@ -173,6 +177,10 @@ def observed():
     group, x = dist.new_group([1, 2]), torch.tensor(float(dist.get_rank()))
     if dist.get_rank():
         dist.barrier(group)
+        with observe(Refusing()):  # Spends no sequence number.
+            assert "refused" in error_of(dist.barrier, group) and error_of(
+                dist.recv, x, 3 - int(x), group, tag=7
+            )
         with observe(Recording()):
             dist.all_reduce(x, group=group, async_op=True).wait()
             dist.send(x * 2, 2, group, tag=7) if dist.get_rank() == 1 else dist.recv(x, None, group, tag=7)
