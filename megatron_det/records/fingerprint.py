@@ -18,7 +18,7 @@ def take() -> dict[str, Any]:
     import numpy
     import torch
 
-    from megatron_det.compat import probes
+    from megatron_det.compat import portable_cpu, probes
     from megatron_det.compat.stack import gpu_in_use
     from megatron_det.rules.environment import numerics_environment
 
@@ -36,6 +36,7 @@ def take() -> dict[str, Any]:
         "instruction_set": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "onednn": bool(torch.backends.mkldnn.enabled),
+        "portable_cpu": portable_cpu.is_enabled(),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "environment": numerics_environment(),
     }
@@ -59,11 +60,13 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[A
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A phrase for each difference that can change bits, such as "torch was 2.11.0 and is 2.13.0"."""
-    on_gpus = "gpu" in then and "gpu" in now
+    ignored = _INFORMATIVE | (_HOST_ONLY if "gpu" in then and "gpu" in now else set())
+    if then.get("portable_cpu") and now.get("portable_cpu"):
+        ignored.add("cpu")
     return [
         f"{name} was {show(old)} and is {show(new)}"
         for name, (old, new) in differences(then, now).items()
-        if name not in _INFORMATIVE and not (on_gpus and name in _HOST_ONLY)
+        if name not in ignored
     ]
 
 

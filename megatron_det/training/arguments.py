@@ -35,6 +35,11 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help=f"under --layout-invariant, round gradients to 2**-E (default: the checkpoint's, or {DEFAULT_GRID})",
     )
+    parser.add_argument(
+        "--portable-cpu",
+        action="store_true",
+        help="use slower CPU kernels that give the same bits on every x86-64 CPU with AVX2",
+    )
     add = parser.add_argument_group("run record").add_argument
     add("--run-dir", metavar="DIR", help="keep the run record here")
     add(

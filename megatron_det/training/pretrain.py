@@ -4,6 +4,7 @@ import argparse
 import os
 
 from megatron_det import determinism
+from megatron_det.compat import portable_cpu
 from megatron_det.guarantee import Guarantee
 from megatron_det.training import arguments, checkpoint_folder, launch
 
@@ -14,6 +15,8 @@ def prepare_environment(args: argparse.Namespace) -> None:
         report = determinism.check(args)
         report.raise_if_refused()
         os.environ.update(report.defaults)
+    if getattr(args, "portable_cpu", False):
+        portable_cpu.enable()
 
 
 def pretrain(args: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det import determinism
-from megatron_det.compat import scripts, stack
+from megatron_det.compat import portable_cpu, scripts, stack
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
@@ -61,6 +61,8 @@ class _Attachment:
         self.recorder: Any = None
         self.step = 0
         self.patches = Patches()
+        if flags.portable_cpu:
+            portable_cpu.enable()
         if self.guarantee:
             determinism.enable_deterministic_mode(flags)
         scripts.load(self.patches)
