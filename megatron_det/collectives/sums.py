@@ -128,9 +128,12 @@ def _gather_and_fold(transport: Transport, data: Tensor, how: Sum, limit: int, k
         rows = buffers.receiving(0, piece.numel())
         if how.factor is not None:
             mine = scale(rows[transport.rank].copy_(piece), how)
-        transport.wait(transport.all_gather(rows, mine))
+        if transport.sends_rows:
+            transport.wait(transport.all_to_all(rows, mine.expand_as(rows)))
+        else:
+            transport.wait(transport.all_gather(rows, mine))
         if keep:
-            fold(rows, piece, average=how.average, wide=buffers.wide)
+            _fold(transport, rows, mine, piece, how, buffers)
     buffers.give_back()
 
 

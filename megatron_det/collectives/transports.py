@@ -98,7 +98,7 @@ class GlooTransport(Transport):
     are diagnosed, where gloo would abort the process or deliver a short message in silence.
     """
 
-    gather_bytes = 1 << 20
+    gather_bytes = 2 << 20
     chunk_bytes = 8 << 20
     sends_rows = True
     sums_integers = False
