@@ -1,0 +1,103 @@
+"""Starting one job for each variant.
+
+Determinism is a property of a process: cuBLAS, NCCL and Transformer Engine read their variables once. So each
+variant has processes of its own, and default mode's never see a setting of ours.
+"""
+
+import datetime
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from megatron_det.compat import stack
+from megatron_det.errors import InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.training import launch, pretrain
+from megatron_det.training.bench.plan import Plan
+from megatron_det.training.bench.turns import Turns
+from megatron_det.training.local_ranks import RankFailure, start_ranks
+
+# A job waits for all the others' turns. A rank that fails is noticed by the launcher, not by this.
+_PATIENCE = datetime.timedelta(hours=1)
+
+Samples = dict[str, list[list[dict[str, Any]]]]
+"""What `measure` returned, by recipe, variant and rank."""
+
+
+def run(plan: Plan, run_dir: str | None) -> Samples | None:
+    """Carry out the plan. Under torchrun or Slurm every rank calls this, and rank 0 gets the samples."""
+    outer = None
+    if launch.is_one_rank_of_a_job():
+        launch._adopt_slurm_variables()
+        outer = dict(os.environ)
+    # CUDA does not survive a fork, and the portable profile must be chosen before torch's first kernel.
+    fresh = stack.gpu_in_use() or any(variant.portable_cpu for variant in plan.variants)
+    if not fresh:
+        stack.prepare()
+    with tempfile.TemporaryDirectory(prefix="megatron-det-bench-") as scratch:
+        try:
+            return start_ranks(
+                _worker,
+                (plan, Path(run_dir or scratch), outer),
+                len(plan.variants) * (1 if outer else plan.ranks),
+                start_method="spawn" if fresh else "fork",
+            )[0]
+        except RankFailure as failure:
+            if failure.mistake is not None:
+                raise InputError(failure.mistake) from None
+            raise
+
+
+def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples | None:
+    import torch
+    import torch.distributed as dist
+
+    local, job = divmod(int(os.environ["RANK"]), len(plan.variants))
+    if outer:
+        os.environ.clear()
+        os.environ.update(outer)
+    else:
+        os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(local)))
+        os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.ranks)))
+    rank, variant = int(os.environ["RANK"]), plan.variants[job]
+    pretrain.prepare_environment(next(iter(plan.recipes.values()))[job])
+    launch.join(None)
+    # Default mode would take every core for each rank. torchrun gives it one, as deterministic mode does.
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0]))
+
+    leads = rank == job == 0
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=leads and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+    )
+    ours = dist.PrefixStore(f"megatron_det/bench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    backend = launch.native_backend()
+    if variant.guarantee >= Guarantee.COLLECTIVES:
+        from megatron_det.collectives import register_backends
+
+        register_backends()
+        backend = f"det_{backend}"
+    dist.init_process_group(
+        backend, store=dist.PrefixStore(f"job/{job}", ours), rank=rank, world_size=plan.ranks
+    )
+
+    from megatron_det.training.bench.measure import measure
+
+    turns, samples = Turns(ours, job, len(plan.variants), plan.ranks), {}
+    for recipe, flags in plan.recipes.items():
+        samples[recipe] = measure(
+            flags[job], plan, turns, f"{recipe} {variant.name}", folder / recipe / variant.name
+        )
+    ours.set(f"samples/{job}/{rank}", json.dumps(samples))
+    if not leads:
+        return None
+    jobs = [
+        [json.loads(ours.get(f"samples/{j}/{r}")) for r in range(plan.ranks)]
+        for j in range(len(plan.variants))
+    ]
+    return {recipe: [[each[recipe] for each in ranks] for ranks in jobs] for recipe in plan.recipes}
