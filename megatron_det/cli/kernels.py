@@ -100,8 +100,13 @@ def _counted(values: Any) -> str:
 def _list(args: argparse.Namespace) -> int:
     rows = [
         {
-            **{"id": entry.id, "source": entry.source, "name": entry.name, "family": entry.family},
-            **{"needs": entry.needs, "status": manifest.status(entry), "remark": manifest.remark(entry)},
+            "id": entry.id,
+            "source": entry.source,
+            "name": entry.name,
+            "family": entry.family,
+            "needs": entry.needs,
+            "status": manifest.status(entry),
+            "remark": manifest.remark(entry),
             "tests": [case.id for case in entry.cases] + [entry.test] * bool(entry.test),
             "releases": manifest.releases_of(entry),
         }
@@ -158,7 +163,8 @@ def _replay(args: argparse.Namespace) -> int:
     failed = not {kernel_cases.DIFFERS, kernel_cases.ERROR}.isdisjoint(outcomes)
     platform = {
         "device": torch.cuda.get_device_name() if mode is Mode.GPU else "CPU",
-        **{"torch": str(torch.__version__), "megatron-core": probes.megatron_version()},
+        "torch": str(torch.__version__),
+        "megatron-core": probes.megatron_version(),
         **probes.library_versions(),
     }
     if args.json:

@@ -112,7 +112,10 @@ class SourceFile:
         return self._case(names, args, **options)
 
     def triton(self, names: str, *args: Any, interpret: bool = True, **options: Any) -> Case:
-        """A case that fails unless it launches a Triton kernel, so that no fallback passes for one."""
+        """A case that fails unless it launches a Triton kernel, so that no fallback passes for one.
+
+        The interpreter lacks inline assembly and libdevice, and takes a loop's index for a Python number.
+        """
         modes = frozenset({Mode.GPU, Mode.INTERPRETER} if interpret else {Mode.GPU})
         return self._case(names, args, modes=modes, triton=True, **options)
 

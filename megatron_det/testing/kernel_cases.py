@@ -57,11 +57,14 @@ def why_not(case: Case, mode: Mode) -> str:
 
 def replay(case: Case, mode: Mode, runs: int) -> Result:
     """The process must be in deterministic mode, as a worker is."""
+    from megatron_det.compat import compiled
     from megatron_det.testing import STRESSORS, BitMismatch, assert_replays, poisoned_memory
 
     start, launched = time.perf_counter(), set[str]()
     stressors = STRESSORS if mode is Mode.GPU else [poisoned_memory]  # one thread has nothing to race
     try:
+        if mode is Mode.GPU:
+            compiled.start_afresh()
         function, args, kwargs = build(case, _SETTINGS[mode])
         with triton_hooks.launches(lambda kernel: launched.add(f"{kernel.__module__}.{kernel.__name__}")):
             values = assert_replays(function, args, kwargs, runs=runs, stressors=stressors)
@@ -97,7 +100,12 @@ def build(case: Case, setting: Setting) -> tuple[Callable[..., Any], tuple[Any, 
 
 def _flaw(case: Case, values: dict[str, Any], launched: set[str]) -> str:
     """What would make equal bytes prove nothing."""
-    if case.triton and not launched:
+    from megatron_det.compat import compiled
+
+    if compiled.is_compiled(load(case.target)):
+        if not compiled.graph_count():
+            return "nothing was compiled, so the function ran eagerly"
+    elif case.triton and not launched:
         return "no Triton kernel was launched, so a fallback ran"
     for name, value in values.items():
         if hasattr(value, "isnan") and value.isnan().any():

@@ -13,7 +13,15 @@ FAMILY.file("transformer/multi_latent_attention.py").exempt(f"{TE} {TE}_torch", 
 
 _ANGLES, _SCALE = fp32(T, 1, 1, 64), normal(64).grad
 FAMILY.file("fusions/fused_qkv_qknorm_rope.py").triton(
-    "fused_qkv_qknorm_rope", normal(T, 1, 2, 4 * 64).grad, _ANGLES, None, _SCALE, _SCALE, 2, 1e-6
+    "fused_qkv_qknorm_rope",
+    normal(T, 1, 2, 4 * 64).grad,
+    _ANGLES,
+    None,
+    _SCALE,
+    _SCALE,
+    2,
+    1e-6,
+    interpret=False,
 )
 
 file = FAMILY.file("fusions/fused_mla_yarn_rope_apply.py")

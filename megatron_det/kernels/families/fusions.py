@@ -13,7 +13,11 @@ for path in ("transformer/torch_norm", "ops/norm/torch_norm"):
     FAMILY.file(f"{path}.py").cpu("L2Norm._norm", bare(owner, eps=1e-6), X.grad)
 
 FAMILY.file("fusions/fused_embedding_wgrad.py").triton(
-    "accumulate_embedding_wgrad", below(5, T * 4), normal(T * 4, H), zeros(8, H, dtype="float32")
+    "accumulate_embedding_wgrad",
+    below(5, T * 4),
+    normal(T * 4, H),
+    zeros(8, H, dtype="float32"),
+    interpret=False,
 )
 FAMILY.file("fusions/fused_row_copy.py").triton("contiguous_rows", normal(T, 2 * H).then(lambda x: x[:, :H]))
 

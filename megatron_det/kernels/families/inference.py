@@ -15,14 +15,14 @@ file.triton("tensor_masked_update", X, _ROWS, X)
 FAMILY.file("inference/contexts/zero_padding_rows_kernel.py").triton("zero_padding_rows", X, _HALF_WAY)
 
 file = FAMILY.file("inference/moe/activations.py")
-file.triton("padded_squared_relu", X, _ROWS, _ALL)
-file.triton("padded_swiglu", WIDE, _ROWS, _ALL)
-file.triton("bounded_silu_mul", WIDE, _ALL)
+file.triton("padded_squared_relu", X, _ROWS, _ALL, interpret=False)
+file.triton("padded_swiglu", WIDE, _ROWS, _ALL, interpret=False)
+file.triton("bounded_silu_mul", WIDE, _ALL, interpret=False)
 
 file = FAMILY.file("inference/moe/batch_invariant.py")
-file.triton("swiglu_with_probs", WIDE, _ROWS, _ALL, _WEIGHTS)
-file.triton("squared_relu_with_probs", X, _ROWS, _ALL, _WEIGHTS)
-file.triton("weighted_silu_mul_bounded", WIDE, _WEIGHTS, integers(T * H), 8)
+file.triton("swiglu_with_probs", WIDE, _ROWS, _ALL, _WEIGHTS, interpret=False)
+file.triton("squared_relu_with_probs", X, _ROWS, _ALL, _WEIGHTS, interpret=False)
+file.triton("weighted_silu_mul_bounded", WIDE, _WEIGHTS, integers(T * H), 8, interpret=False)
 
 FAMILY.file("inference/moe/sigmoid_topk.py").triton("sigmoid_topk_routing", fp32(T, 16), fp32(16), 4)
 FAMILY.file("inference/moe/permute.py").triton(

@@ -84,12 +84,10 @@ file.cpu(
 
 _DISPATCHER = bare(
     f"{_MOE}.token_dispatcher:MoEFlexTokenDispatcher",
-    **{
-        "tp_size": 2,
-        "ep_size": 2,
-        "num_local_experts": _EXPERTS // 2,
-        "_comm_manager": Input(lambda _: _Manager()),
-    },
+    tp_size=2,
+    ep_size=2,
+    num_local_experts=_EXPERTS // 2,
+    _comm_manager=Input(lambda _: _Manager()),
     config=stub(moe_virtual_expert_load_balance=False),
 )
 FAMILY.file("transformer/moe/token_dispatcher.py").cpu(
@@ -133,9 +131,19 @@ file.triton(
 file.triton("unpermute_with_bf16_rank_partials", _ROWS, _SLOTS, _CHOICES, uniform(T, _TOPK), _EXPERTS, 2)
 
 file = FAMILY.file("transformer/moe/ep_invariant_combine.py")
-file.triton("tree_combine tree_combine_routes_forward", _ROWS.grad, _SLOTS, _CHOICES, _EXPERTS, _PROBS)
-file.triton("tree_combine_forward", _ROWS, _SLOTS, 2, integers(T))
-file.triton("tree_combine_topk_forward", _ROWS, _CHOICES, 0, _EXPERTS, 2, integers(T), zeros(T, H))
+file.triton(
+    "tree_combine tree_combine_routes_forward",
+    _ROWS.grad,
+    _SLOTS,
+    _CHOICES,
+    _EXPERTS,
+    _PROBS,
+    interpret=False,
+)
+file.triton("tree_combine_forward", _ROWS, _SLOTS, 2, integers(T), interpret=False)
+file.triton(
+    "tree_combine_topk_forward", _ROWS, _CHOICES, 0, _EXPERTS, 2, integers(T), zeros(T, H), interpret=False
+)
 
 FAMILY.file("transformer/moe/paged_stash.py").exempt("PagedTensor", MOVES_DATA)
 FAMILY.file("transformer/moe/moe_layer.py").exempt(f"{TE} flashinfer", NO_KERNEL)

@@ -19,7 +19,10 @@ file = FAMILY.file("transformer/hyper_connection.py")
 _SELF = bare(
     "megatron.core.transformer.hyper_connection:HyperConnectionModule",
     **dict.fromkeys(("alpha_pre", "alpha_post", "alpha_res"), fp32(1)),
-    **{"n": _N, "hidden_size": H, "bias": fp32(_MIXES), "compute_h_eps": 1e-6},
+    n=_N,
+    hidden_size=H,
+    bias=fp32(_MIXES),
+    compute_h_eps=1e-6,
 )
 file.cpu("HyperConnectionModule._compute_h", _SELF, fp32(T, _MIXES).grad, fp32(T, 1).grad)
 file.cpu("HyperConnectionModule._apply_h_post", _SELF, _BRANCH, _GATES)

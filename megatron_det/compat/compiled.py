@@ -1,0 +1,25 @@
+"""What `torch.compile` has compiled in this process. torch 2 keeps this in private modules."""
+
+from types import CodeType
+
+import torch
+from torch._dynamo import convert_frame, utils
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def start_afresh() -> None:
+    """Forget every compilation, so that none is shaped by an earlier call's sizes."""
+    torch.compiler.reset()
+    utils.counters.clear()
+
+
+def graph_count() -> int:
+    return utils.counters["stats"]["unique_graphs"]
+
+
+def code_objects() -> list[CodeType]:
+    """Of the functions that were given to the compiler, on any thread."""
+    return [code for reference in convert_frame.input_codes.seen if (code := reference()) is not None]
