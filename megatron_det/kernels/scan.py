@@ -13,14 +13,13 @@ from megatron_det.files import read_text
 from megatron_det.kernels import hazards
 from megatron_det.kernels.syntax import Function, Module, digest, dotted
 
-#: Packages that bring kernels of their own. A file that imports one is registered under the package's name.
-LIBRARIES = frozenset(
-    """transformer_engine transformer_engine_torch apex amp_C fused_weight_gradient_mlp_cuda
+_LIBRARIES = """transformer_engine transformer_engine_torch apex amp_C fused_weight_gradient_mlp_cuda
     scaled_softmax_cuda scaled_masked_softmax_cuda scaled_upper_triang_masked_softmax_cuda flash_attn
     flash_attn_3 flashattn_hopper flash_mla flashinfer cudnn mamba_ssm causal_conv1d fla gdp_attn deep_ep
     hybrid_ep_cpp grouped_gemm deep_gemm mok liger_kernel fast_hadamard_transform emerging_optimizers
-    nvidia_kitchen cupy nvshmem xformers quack""".split()
-)
+    nvidia_kitchen cupy nvshmem xformers quack"""
+#: Packages that bring kernels of their own. A file that imports one is registered under the package's name.
+LIBRARIES = frozenset(_LIBRARIES.split())
 NATIVE_SUFFIXES = (".cu", ".cuh", ".hip")
 
 
@@ -34,7 +33,7 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Kernel:
-    """`launches` has the full names of the device functions, and `hosts` of the definitions that call them."""
+    """`launches` has the full names of its device functions. `assigned` is `name = compile(function)`."""
 
     source: str
     name: str
@@ -43,7 +42,7 @@ class Kernel:
     digest: str
     hazards: tuple[str, ...] = ()
     launches: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()
+    assigned: bool = False
 
 
 _COMPILER = re.compile(r"(^|\.)jit_fuser$|^torch\.compile$|^torch\.jit\.script$")
@@ -218,7 +217,8 @@ class _Graph:
             ]
             nodes = [node, *self._nodes(self.reach(helpers, self._is_part))]
             risks = tuple(sorted(hazards.in_python(nodes)))
-            yield Kernel(module.source, name, kind, getattr(node, "lineno", 1), digest(nodes), risks)
+            line, assigned = getattr(node, "lineno", 1), not isinstance(node, Function | ast.ClassDef)
+            yield Kernel(module.source, name, kind, line, digest(nodes), risks, assigned=assigned)
 
     def launchers(self) -> Iterator[Kernel]:
         """Each device function belongs to the nearest public definitions that reach it, or else to itself."""
@@ -251,5 +251,4 @@ class _Graph:
                 digest(nodes),
                 tuple(sorted(hazards.in_python(self._nodes(parts)))),
                 tuple(sorted(parts & self.device)),
-                tuple(sorted(part for part in parts - self.device if self.mentions(part) & self.device)),
             )

@@ -40,6 +40,11 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="use slower CPU kernels that give the same bits on every x86-64 CPU with AVX2",
     )
+    parser.add_argument(
+        "--audit-kernels",
+        action="store_true",
+        help="list what the first step dispatches, and stop at a kernel that is unregistered or refused",
+    )
     add = parser.add_argument_group("run record").add_argument
     add("--run-dir", metavar="DIR", help="keep the run record here")
     add(

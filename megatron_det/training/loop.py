@@ -16,6 +16,7 @@ from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.recorder import Recorder
 from megatron_det.training import arguments, checkpoint_folder, checkpoints, resume_note
+from megatron_det.training.audit import audited
 from megatron_det.training.trainer import Trainer
 
 
@@ -47,10 +48,11 @@ def train(given: argparse.Namespace) -> None:
         log = exits.enter_context(_tensorboard(args.tensorboard_dir if dist.get_rank() == 0 else None))
         _say(_heading(trainer))
 
-        stop = False
+        stop, first = False, trainer.iteration
         while not stop:
             start = time.perf_counter()
-            metrics = trainer.step()
+            with audited() if args.audit_kernels and trainer.iteration == first else contextlib.nullcontext():
+                metrics = trainer.step()
             step = trainer.iteration
             if recorder:
                 recorder.step(step, metrics)

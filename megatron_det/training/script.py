@@ -61,6 +61,7 @@ class _Attachment:
         self.recorder: Any = None
         self.step = 0
         self.patches = Patches()
+        self.audit = contextlib.ExitStack()
         if flags.portable_cpu:
             portable_cpu.enable()
         if self.guarantee:
@@ -126,6 +127,7 @@ class _Attachment:
     def train(self, call: _Call, given: dict[str, Any]) -> Any:
         from megatron_det.collectives import is_fixed_order
         from megatron_det.records.recorder import Recorder
+        from megatron_det.training.audit import audited
 
         model, optimizer = given["model"], given["optimizer"]
         if self.args is None:
@@ -156,9 +158,12 @@ class _Attachment:
                     **arguments.recorder_options(self.flags),
                 )
                 self.recorder = exits.enter_context(recorder)
+            if self.flags.audit_kernels:  # until the first step is logged
+                exits.enter_context(self.audit).enter_context(audited())
             return call()
 
     def training_log(self, call: _Call, given: dict[str, Any]) -> Any:
+        self.audit.close()
         if self.recorder is not None:
             counted = self.args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
             metrics = {
