@@ -14,6 +14,8 @@ _COMMANDS = {
     "run": "run your own pretrain script, with our flags added to its own",
     "verify": "launch a run twice, independently, and compare every bit",
     "diff": "show the first place where two runs differ",
+    "golden": "record golden values, or compare a run with them",
+    "test": "run functional cases against their golden values",
     "kernels": "list, check and replay the kernels of the manifest",
     "doctor": "check every rule against this machine",
     "bench": "measure the cost of determinism",

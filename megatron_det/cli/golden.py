@@ -1,0 +1,80 @@
+"""`megatron-det golden`: record golden values, and compare a run with them."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_det.cli import DIFFERS, HOLDS
+from megatron_det.cli.output import print_json
+from megatron_det.errors import InputError
+from megatron_det.records import run
+from megatron_det.records.compare import describe_steps
+from megatron_det.records.golden import write_golden
+from megatron_det.records.golden_compare import compare_golden
+from megatron_det.records.golden_sources import load_metrics, to_record
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det golden",
+        description="Golden values, in Megatron-LM's JSON format.",
+        epilog="Exit status: 0 they match, 1 they differ, 2 unusable input.",
+    )
+    actions = parser.add_subparsers(dest="action", required=True)
+    text = "write every step of a run at full precision"
+    record = actions.add_parser("record", help=text, description=f"{text.capitalize()}.")
+    record.add_argument("run", metavar="RUN", help="a run's --run-dir or --tensorboard-dir")
+    record.add_argument("-o", "--output", required=True, metavar="FILE", help="the golden file to write")
+    text = "show the first step at which each metric leaves its golden values"
+    compare = actions.add_parser("compare", help=text, description=f"{text.capitalize()}.")
+    compare.add_argument("golden", metavar="GOLDEN", help="a golden file")
+    compare.add_argument(
+        "actual", metavar="ACTUAL", help="a run folder, a TensorBoard folder or a golden file"
+    )
+    compare.add_argument(
+        "--approximate", action="store_true", help="allow 5%% in a loss, as for an opted-out case"
+    )
+    for action in (record, compare):
+        action.add_argument(
+            "--metric", action="append", metavar="NAME", help="only this one; may be repeated"
+        )
+        action.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    return _record(args) if args.action == "record" else _compare(args)
+
+
+def _record(args: argparse.Namespace) -> int:
+    name = Path(args.output).name
+    if not name or os.path.isdir(args.output) or name in (run.HEADER, run.STEPS) or "tfevents" in name:
+        raise InputError(f"-o {args.output} names a folder or a part of a run. Name a golden file.")
+    metrics = load_metrics(args.run)
+    series = to_record(metrics, args.metric)
+    write_golden(args.output, series)
+    steps = sorted({step for one in series.values() for step in one.values})
+    if args.json:
+        print_json(
+            {"golden": args.output, "metrics": list(series), "steps": len(steps), "notes": metrics.notes}
+        )
+        return HOLDS
+    width = ", as float32, which is all that TensorBoard holds" if next(iter(series.values())).float32 else ""
+    print(
+        f"Wrote {args.output}: {', '.join(series)} over {describe_steps(steps)}{width}.",
+        *metrics.notes,
+        sep="\n",
+    )
+    return HOLDS
+
+
+def _compare(args: argparse.Namespace) -> int:
+    golden, actual = load_metrics(args.golden), load_metrics(args.actual)
+    comparison = compare_golden(golden, actual, metrics=args.metric, approximate=args.approximate)
+    if args.json:
+        print_json(comparison.to_json())
+    else:
+        print(comparison)
+    return HOLDS if comparison.holds else DIFFERS

@@ -1,0 +1,238 @@
+"""Running a case and judging it against its golden values."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from megatron_det.errors import InputError
+from megatron_det.records.compare import is_measurement
+from megatron_det.records.golden import STATE, Metrics, load_golden, write_golden
+from megatron_det.records.golden_compare import GoldenComparison, compare_golden
+from megatron_det.records.golden_sources import is_loss, to_record
+from megatron_det.testing.cases import platforms
+from megatron_det.testing.cases.config import Case, opted_out_by
+from megatron_det.testing.cases.launcher import Launcher
+from megatron_det.testing.cases.training import Plan, Trained, TrainingFailed
+
+FAILED, REFUSED, NO_GOLDENS, UPDATED, UNCHANGED = "failed", "refused", "no-goldens", "updated", "unchanged"
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What happened to a case. `verdict` is one of the above, or the precision at which it matched."""
+
+    case: str
+    verdict: str = FAILED
+    platform: str | None = None
+    ranks: int | None = None
+    comparisons: list[GoldenComparison] = dataclasses.field(default_factory=list)
+    lines: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict not in (FAILED, REFUSED)
+
+    def require(self, comparison: GoldenComparison) -> bool:
+        self.comparisons.append(comparison)
+        brief = [comparison.verdict, *comparison.notes]
+        self.lines += brief if comparison.holds else str(comparison).splitlines()
+        return comparison.holds
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in ("case", "passed", "verdict", "platform", "ranks")}
+        return {**fields, "comparisons": [one.to_json() for one in self.comparisons], "report": self.lines}
+
+    def __str__(self) -> str:
+        where = f" ({self.ranks} rank{'s' * (self.ranks != 1)}, {self.platform})" if self.platform else ""
+        verdict = self.verdict if self.passed else self.verdict.upper()
+        lines = [f"{self.case}: {verdict}{where}", *(f"  {line}" for line in self.lines)]
+        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+
+
+class Runner:
+    """Runs cases one after another. Use it in a `with` block, which ends the processes that it keeps.
+
+    `golden` is a folder of golden values, or one file, which then counts as this platform's.
+    """
+
+    def __init__(
+        self,
+        *,
+        script: str | None = None,
+        golden: str | os.PathLike[str] | None = None,
+        nproc: int | None = None,
+        update: bool = False,
+        require_goldens: bool = False,
+    ) -> None:
+        if script is not None and not os.path.isfile(script):
+            raise InputError(f"There is no script {script}. Check the path.")
+        if golden is not None and not update and not os.path.exists(golden):
+            raise InputError(
+                f"--golden {golden} does not exist. Check the path, or pass --update to write it."
+            )
+        self._script = script and os.path.abspath(script)
+        self._golden = None if golden is None else Path(golden)
+        self._nproc, self._update, self._require_goldens = nproc, update, require_goldens
+        self._launcher = Launcher(self._script)
+        # What stands in for a golden file that this platform lacks, or that has just been rewritten.
+        self._first_to_run: dict[Path, Metrics] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._launcher.close()
+
+    def golden_place(self, case: Case) -> Path:
+        """The folder with a file for each platform, or the one file."""
+        root = self._golden or platforms.default_root(case.folder)
+        return root if _is_one_file(root) else root / case.golden_name
+
+    def check_sharing(self, cases: Iterable[Case]) -> None:
+        """Refuse cases that would share golden values by accident, and overwrite each other's."""
+        users: dict[Path, Case] = {}
+        for case in cases:
+            other = users.setdefault(self.golden_place(case), case)
+            if other.golden_name != case.golden_name or (other is not case and other.name == case.name):
+                raise InputError(
+                    f"{other.folder} and {case.folder} would share {self.golden_place(case)}. "
+                    "Run one at a time, or give --golden a folder and each case a name of its own."
+                )
+
+    def run(self, case: Case) -> Outcome:
+        """The launches' folder is kept, and named, if the case fails."""
+        outcome = Outcome(case.name, lines=list(case.notes))
+        folder = Path(tempfile.mkdtemp(prefix="megatron-det-"))
+        keep = False
+        try:
+            outcome.verdict = self._judge(case, folder, outcome)
+            keep = not outcome.passed
+        except (InputError, TrainingFailed) as error:
+            keep = isinstance(error, TrainingFailed)
+            outcome.verdict = FAILED if keep else REFUSED
+            outcome.lines += str(error).splitlines()
+        finally:
+            if keep:
+                outcome.lines.append(f"The records and logs are in {folder}.")
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+        return outcome
+
+    def _judge(self, case: Case, folder: Path, outcome: Outcome) -> str:
+        first = Plan.of(case, folder / "first", self._nproc)
+        resumed = (
+            Plan.of(case, folder / "resumed", self._nproc, resuming=first) if case.resumed_args else None
+        )
+        if self._script is None:
+            for plan in filter(None, (first, resumed)):
+                plan.check_for_built_in_trainer()
+        place = self.golden_place(case)
+        if place.is_file() and not self._update:
+            load_golden(place)  # refuse before training
+        opt_out = opted_out_by(first.environment)
+        if opt_out:
+            outcome.lines.append(f"It opts out of bit-exactness with {opt_out}.")
+
+        def agree(expected: Metrics, actual: Metrics) -> bool:
+            names = case.metrics and [*case.metrics, *({STATE} & expected.series.keys())]
+            return outcome.require(compare_golden(expected, actual, metrics=names, approximate=bool(opt_out)))
+
+        trained = first.train(self._launcher)
+        actual = trained.metrics
+        outcome.platform, outcome.ranks = trained.platform, first.ranks
+        if not opt_out and trained.guarantee in (None, "none"):
+            outcome.lines.append("It runs without --deterministic-mode, so nothing guarantees its bits.")
+        if absent := [
+            name for name in case.metrics or () if name not in actual.series and not is_measurement(name)
+        ]:
+            outcome.lines.append(f"METRICS has {', '.join(absent)}, which the run did not log.")
+            return FAILED
+        if resumed:
+            half = max(step for series in actual.series.values() for step in series.values) // 2
+            first.rewind(half)
+            second_half = resumed.train(self._launcher).metrics
+            if second_half != _after(half, second_half):
+                outcome.lines.append(
+                    f"The second launch started again, and did not resume after step {half}."
+                )
+                return FAILED
+            if not agree(_after(half, actual), second_half):
+                return FAILED
+
+        path = place if _is_one_file(place) else place / f"{trained.platform}.json"
+        if path.exists() and not self._update:
+            return outcome.comparisons[-1].precision if agree(load_golden(path), actual) else FAILED
+        if not self._update:
+            outcome.lines.append(f"There are no golden values for this platform: {path} does not exist.")
+            if self._require_goldens:
+                outcome.lines.append("Record them with --update.")
+                return FAILED
+        if not agree(
+            actual, Plan.of(case, folder / "second", self._nproc).train(self._launcher, again=True).metrics
+        ):
+            return FAILED
+        if path in self._first_to_run:
+            if not agree(self._first_to_run[path], actual):
+                return FAILED
+        else:
+            self._first_to_run[path] = dataclasses.replace(actual, source=f"the run of {case.name}")
+            if self._update:
+                return _rewrite(path, actual, outcome, approximate=bool(opt_out))
+        return UNCHANGED if self._update else _near_another_platform(place, case, trained, outcome)
+
+
+def _is_one_file(path: Path) -> bool:
+    return path.is_file() or (path.suffix == ".json" and not path.is_dir())
+
+
+def _after(step: int, metrics: Metrics) -> Metrics:
+    series = {
+        name: dataclasses.replace(one, values={at: value for at, value in one.values.items() if at > step})
+        for name, one in metrics.series.items()
+    }
+    return dataclasses.replace(metrics, series=series)
+
+
+def _rewrite(path: Path, actual: Metrics, outcome: Outcome, *, approximate: bool) -> str:
+    names = [
+        name for name in actual.series if not is_measurement(name) and not (approximate and name == STATE)
+    ]
+    series = to_record(actual, names)
+    try:
+        if path.exists():
+            old = load_golden(path)
+            if old.series == series:
+                return UNCHANGED
+            moved = compare_golden(old, actual)
+            outcome.lines += ["What moved:", *(f"  {result}" for result in moved.results), *moved.notes]
+    except InputError as error:
+        outcome.lines.append(f"The old values were unusable: {error}")
+    write_golden(path, series)
+    outcome.lines.append(f"Wrote {path}.")
+    return UPDATED
+
+
+def _near_another_platform(place: Path, case: Case, trained: Trained, outcome: Outcome) -> str:
+    if (nearest := platforms.nearest(place, trained.platform)) is None:
+        outcome.lines.append("No other platform has any, so only repeatability was checked.")
+        if beside := min(case.folder.glob("golden_values*.json"), default=None):
+            outcome.lines.append(f"To compare with a file beside the case, pass --golden {beside}.")
+    else:
+        # Another device draws other dropout masks, so a single step's gradient need not be near.
+        golden = load_golden(nearest)
+        steady = {name: one for name, one in golden.series.items() if is_loss(name) or name == "params-norm"}
+        ours = {name: one for name, one in trained.metrics.series.items() if name in steady}
+        outcome.lines.append(
+            f"The nearest set is another platform's. Its {' and '.join(steady)} were compared."
+        )
+        sides = dataclasses.replace(golden, series=steady), dataclasses.replace(trained.metrics, series=ours)
+        if not outcome.require(compare_golden(*sides, approximate=True)):
+            return FAILED
+    outcome.lines.append(
+        "This does not show that no bit has changed. Record this platform's values with --update."
+    )
+    return NO_GOLDENS
