@@ -21,5 +21,9 @@ class DeterminismError(InputError):
         return f"{len(self.violations)} settings break determinism:{listed}"
 
 
+class ReplicaDriftError(RuntimeError):
+    """Data-parallel replicas no longer hold the same bits. Every rank raises it; the command line exits 1."""
+
+
 class DeterminismWarning(UserWarning):
     """The run goes on, but something may weaken the guarantee or does not do what it seems to."""

@@ -14,7 +14,7 @@ def save() -> Callable[[], None]:
     python, host, numpy_state = random.getstate(), torch.get_rng_state(), numpy.random.get_state()
     # Only this rank's device: asking another would create a context there.
     device = torch.cuda.get_rng_state() if torch.cuda.is_available() else None
-    tracker = _tracker()
+    tracker = tracker_in_use()
     tracked = {} if tracker is None else dict(tracker.get_states() or {})
     values = {name: _value(state) for name, state in tracked.items()}
 
@@ -34,7 +34,7 @@ def save() -> Callable[[], None]:
     return restore
 
 
-def _tracker() -> Any:
+def tracker_in_use() -> Any:
     # `get_cuda_rng_tracker` would create one, and so decide its kind for the rest of the process.
     module = sys.modules.get("megatron.core.tensor_parallel.random")
     return getattr(module, "_CUDA_RNG_STATE_TRACKER", None)

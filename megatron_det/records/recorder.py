@@ -5,18 +5,24 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Iterator, Mapping
+import secrets
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from megatron_det.compat import step_points
 from megatron_det.compat.parameters import Model
+from megatron_det.compat.patches import Patches
 from megatron_det.determinism import guarantee_in_force
 from megatron_det.errors import InputError
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.records.exchange import Exchange
+from megatron_det.records.replicas import ReplicaCheck
 from megatron_det.records.run import Line
 from megatron_det.records.state import StateDigest
+from megatron_det.records.trace.format import TraceWriter
+from megatron_det.records.trace.tracer import Tracer, chunks_of
 from megatron_det.records.writer import RecordWriter
 
 
@@ -26,8 +32,13 @@ class Recorder:
     Every rank enters it, after loading any checkpoint, and calls `step` after each optimizer step.
 
     Args:
+        run_dir: None keeps no record, for a run that only checks its replicas.
         model: any module, or a list of pipeline chunks, with its wrappers.
         optimizer: Megatron's or torch's. With it, the digest covers master weights and moments too.
+        trace: also keep a digest of every module's tensors, from which `diff` finds a difference's origin.
+        trace_steps, trace_ranks: trace only these. Either implies `trace`.
+        check_replicas: compare the data-parallel replicas at the multiples of this step number. 0 is never.
+            `step` raises `ReplicaDriftError` on every rank if they differ.
         groups: a `ProcessGroupCollection`, or a process group, of the ranks that take part. Default: all.
         arguments: a mapping, Namespace or config to keep in the record. Secrets are left out.
         digest_interval: digest the state at the multiples of this step number. 0 is never.
@@ -37,7 +48,7 @@ class Recorder:
 
     def __init__(
         self,
-        run_dir: str | os.PathLike[str],
+        run_dir: str | os.PathLike[str] | None,
         model: Model,
         optimizer: Any = None,
         trace: bool = False,
@@ -46,17 +57,30 @@ class Recorder:
         arguments: Any = None,
         digest_interval: int = 1,
         resumed_from: int | None = None,
+        trace_steps: range | None = None,
+        trace_ranks: Collection[int] | None = None,
+        check_replicas: int = 0,
     ) -> None:
-        if trace:
-            raise InputError("this version cannot trace. Leave out trace=True.")
-        if digest_interval < 0:
-            raise InputError(
-                f"--digest-interval is {digest_interval}. Give a number of steps, or 0 for never."
-            )
-        self.run_dir = Path(run_dir)
+        for flag, interval in (("--digest-interval", digest_interval), ("--check-replicas", check_replicas)):
+            if interval < 0:
+                raise InputError(f"{flag} is {interval}. Give a number of steps, or 0 for never.")
+        if trace_steps is not None and not (
+            type(trace_steps) is range and trace_steps and trace_steps.step == 1
+        ):
+            raise InputError(f"trace_steps is {trace_steps!r}. Give consecutive steps, as in range(10, 13).")
+        self._traces = trace or trace_steps is not None or trace_ranks is not None
+        if self._traces and run_dir is None:
+            raise InputError("A trace is kept in the run's folder. Give a run_dir.")
+        self.run_dir = None if run_dir is None else Path(run_dir)
+        self._trace_steps = trace_steps or range(-(2**62), 2**62)
+        self._trace_ranks = None if trace_ranks is None else sorted(set(trace_ranks))
+        self._replica_interval = check_replicas
+        self._tracer: Tracer | None = None
+        self._replicas: ReplicaCheck | None = None
+        self._patches = Patches()
         self._model, self._optimizer, self._groups = model, optimizer, groups
         self._arguments = storable(arguments)
-        self._digest_interval = digest_interval
+        self._digest_interval = 0 if run_dir is None else digest_interval
         self._resumed_from = resumed_from
         self._writer: RecordWriter | None = None
         self._is_open = False
@@ -68,12 +92,19 @@ class Recorder:
         self._last_step = self._fault = None
         try:
             self._state = StateDigest(self._model, self._optimizer, self._exchange)
+            if self._replica_interval:
+                chunks = chunks_of(self._model)
+                self._replicas = ReplicaCheck(chunks, self._state.shards, self._exchange, self._patches)
+            trace_id = secrets.token_hex(6) if self._traces else None
             with self._shared_faults():
-                if self._exchange.rank == 0:
-                    self._writer = RecordWriter(self.run_dir.absolute(), self._launch())
-            continues = self._share("enter", self._writer is not None and self._writer.has_steps)[0]
+                if self.run_dir and self._exchange.rank == 0:
+                    self._writer = RecordWriter(self.run_dir.absolute(), self._launch(trace_id))
+            has_steps = self._writer is not None and self._writer.has_steps
+            continues, trace_id = self._share("enter", (has_steps, trace_id))[0]
             state = self._state() if continues else None
             with self._shared_faults():
+                self._tracer = self._make_tracer(trace_id)
+                self._expect(None if self._resumed_from is None else self._resumed_from + 1)
                 if self._writer:
                     self._writer.admit(state)
             self._share("enter")
@@ -91,15 +122,20 @@ class Recorder:
         """
         if not self._is_open:
             raise RuntimeError("Call Recorder.step inside `with Recorder(...) as recorder:`.")
-        values, contribution = {}, None
+        values, contribution, replicas = {}, None, None
         with self._shared_faults():
             step = operator.index(step)
             if self._last_step is not None and step <= self._last_step:
                 raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
+            if self._tracer:
+                self._tracer.end_step(step, keep=step in self._trace_steps)
+            if self._replicas and step % self._replica_interval == 0:
+                replicas = self._replicas.local()
             if self._digest_interval and step % self._digest_interval == 0:
                 contribution = self._state.local()
             values = {k: _number(k, value) for k, value in (metrics or {}).items() if value is not None}
-        reports = self._share(f"step {step}", (values, contribution))
+        shared = self._share(f"step {step}", (values, contribution, replicas))
+        reports = [each[:2] for each in shared]
 
         # The fullest report orders the names, so that a line does not depend on which stage has the loss.
         line: Line = dict(max((known for known, _ in reports), key=len))
@@ -112,13 +148,17 @@ class Recorder:
         with self._shared_faults():
             if self._writer:
                 self._writer.append(step, line)
+            self._expect(step + (1 if self._last_step is None else step - self._last_step))
         if self._last_step is None or self._exchange.size == 1:
             self._share(f"step {step}")
         self._last_step = step
+        if self._replicas and replicas is not None:
+            self._replicas.judge(step, [each[2] for each in shared])
         return line
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         self._is_open = False
+        self._release()
         if kind is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
             # The other ranks may be anywhere, so there is no collective to join.
             self._abandon(kind)
@@ -134,8 +174,45 @@ class Recorder:
                 writer.close(None)
         self._share("the end")
 
-    def _launch(self) -> dict[str, Any]:
+    def _make_tracer(self, trace_id: str | None) -> Tracer | None:
+        rank, ranks = self._exchange.rank, range(self._exchange.size)
+        if trace_id is None or self.run_dir is None:
+            return None
+        traced = ranks if self._trace_ranks is None else self._trace_ranks
+        if not traced or any(each not in ranks for each in traced):
+            raise InputError(
+                f"--trace-ranks is {traced}, and this run has ranks 0 to {ranks[-1]}. Name some of those."
+            )
+        if rank not in traced:
+            return None
+        writer = TraceWriter(
+            self.run_dir.absolute(), trace_id, rank, step_points.place_of(chunks_of(self._model))
+        )
+        return Tracer(self._model, self._optimizer, self._state.shards, writer)
+
+    def _expect(self, step: int | None) -> None:
+        """Get ready for the step that will probably come next. None: it could be any."""
+        if self._tracer and (step is None or step in self._trace_steps):
+            self._tracer.arm()
+        elif self._tracer:
+            self._tracer.disarm()
+        if self._replicas:
+            self._replicas.is_due = step is None or step % self._replica_interval == 0
+
+    def _release(self) -> None:
+        """Take everything of ours off the model and the optimizer."""
+        tracer, self._tracer, self._replicas = self._tracer, None, None
+        if tracer:
+            tracer.disarm()
+            tracer.writer.close(discard=self._last_step is None)  # a refused launch leaves nothing
+        self._patches.undo()
+
+    def _launch(self, trace_id: str | None) -> dict[str, Any]:
+        steps = [
+            step if abs(step) < 2**61 else None for step in (self._trace_steps[0], self._trace_steps[-1])
+        ]
         return {
+            **({"trace": {"id": trace_id, "steps": steps, "ranks": self._trace_ranks}} if trace_id else {}),
             "resumed_from": self._resumed_from,
             "ranks": self._exchange.size,
             "guarantee": guarantee_in_force().label,
@@ -172,6 +249,7 @@ class Recorder:
         return [each for _, each, _ in reports]
 
     def _abandon(self, kind: type[BaseException]) -> None:
+        self._release()
         writer, self._writer = self._writer, None
         if writer:
             with contextlib.suppress(InputError):  # the error under way says more

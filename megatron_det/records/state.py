@@ -35,11 +35,11 @@ class StateDigest:
             else:
                 families[scope, shard.of.is_expert, shard.sharding].append(shard)
 
-        signed = {_signature(key, shards): shards for key, shards in families.items()}
+        signed = {signature(key, shards): shards for key, shards in families.items()}
         held = exchange(list(signed))
         self._dealt: list[Piece] = []
-        for signature, shards in signed.items():
-            replicas = [rank for rank, signatures in enumerate(held) if signature in signatures]
+        for name, shards in signed.items():
+            replicas = [rank for rank, names in enumerate(held) if name in names]
             self._dealt += _share(shards, replicas.index(exchange.rank), len(replicas))
 
     def local(self) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def _key(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") | 1
 
 
-def _signature(family: object, shards: Iterable[Shard]) -> str:
+def signature(family: object, shards: Iterable[Shard]) -> str:
     contents = [(label(shard), shard.offset, shard.numel, shard.main is None) for shard in shards]
     return hashlib.sha256(repr((family, contents)).encode()).hexdigest()[:24]
 

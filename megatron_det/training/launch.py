@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_det.compat import stack
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.training import jitter
 from megatron_det.training.local_ranks import RankFailure, start_ranks
 
@@ -100,4 +100,9 @@ def _adopt_slurm_variables() -> None:
 def _rank_main(function: Callable[..., int | None], args: tuple[Any, ...], backend: str | None) -> int:
     join(backend)
     with jitter.if_requested():
-        return function(*args) or 0
+        try:
+            return function(*args) or 0
+        except ReplicaDriftError as drift:  # every rank has raised it
+            if os.environ.get("RANK", "0") == "0":
+                print(f"megatron-det: {drift}", file=sys.stderr, flush=True)
+            return 1

@@ -34,7 +34,7 @@ def train(given: argparse.Namespace) -> None:
             _say(f"Nothing to do: {checkpoint} is at step {trainer.iteration} of {args.train_iters}.")
             return
         recorder = None
-        if args.run_dir:
+        if arguments.needs_recorder(args):
             recorder = Recorder(
                 args.run_dir,
                 trainer.model,

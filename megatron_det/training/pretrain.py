@@ -23,6 +23,7 @@ def pretrain(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     prepare_environment(arguments.complete(args, launch.world_size(args.nproc)))
     checkpoint_folder.to_load(args)
+    arguments.needs_recorder(args)  # refuses a trace that has no folder
     # A script's or library's sum over the default group must be ordered too.
     backend = "fixed-order" if Guarantee.of(args) >= Guarantee.COLLECTIVES else "native"
     return launch.run_job(_rank_main, (args,), args.nproc, backend=backend)

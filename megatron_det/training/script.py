@@ -148,7 +148,7 @@ class _Attachment:
             )
             determinism.enable_deterministic_mode(self.args, *configs)
         with contextlib.ExitStack() as exits:
-            if self.flags.run_dir:
+            if arguments.needs_recorder(self.flags):
                 recorder = Recorder(
                     self.flags.run_dir,
                     model,
@@ -181,7 +181,9 @@ def run(script: str, argv: Sequence[str], nproc: int | None) -> int:
     if not Path(script).is_file():
         raise InputError(f"There is no script {script}. Check the path; the script comes before its flags.")
     launch.world_size(nproc)
-    prepare_environment(split_flags(argv)[0])
+    flags = split_flags(argv)[0]
+    arguments.needs_recorder(flags)  # refuses a trace that has no folder
+    prepare_environment(flags)
     # Before Megatron is imported, because a checkout's scripts sit beside its `megatron` package.
     sys.path.insert(0, str(Path(script).resolve().parent))
     if not launch.is_one_rank_of_a_job() and not stack.gpu_in_use():

@@ -1,0 +1,110 @@
+"""Checking, within one run, that data-parallel replicas still hold the same bits."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from megatron_det.collectives.diagnosis import name_ranks
+from megatron_det.compat import step_points
+from megatron_det.compat.patches import Patches
+from megatron_det.compat.shards import Shard, replica_scope
+from megatron_det.errors import InputError, ReplicaDriftError
+from megatron_det.records.exchange import Exchange
+from megatron_det.records.state import digest_pieces, label, signature
+
+_LISTED = 3
+
+
+class ReplicaCheck:
+    """Every rank constructs it. Ranks that hold the same elements of the same parameters are replicas.
+
+    A shard that several ranks update is compared with its optimizer state. Under a distributed optimizer, the
+    whole parameters are compared too, and also before the update: the gather after it erases the evidence.
+    """
+
+    def __init__(
+        self, chunks: Sequence[nn.Module], shards: list[Shard], exchange: Exchange, patches: Patches
+    ) -> None:
+        self.is_due = True
+        """Whether the step under way may be one that is checked."""
+        self._exchange = exchange
+        families: dict[Any, list[Shard]] = collections.defaultdict(list)
+        for shard in shards:
+            kin = replica_scope(shard), shard.of.is_expert, shard.sharding
+            if shard.numel:
+                families[False, *kin].append(shard)
+            if shard.sharding and not step_points.is_fully_sharded(shard):
+                families[True, *kin].append(_whole(shard))
+        signed = {signature(key, family): (key[0], family) for key, family in families.items()}
+        holders = collections.Counter(name for held in exchange(list(signed)) for name in held)
+        if max(holders.values(), default=0) < 2:
+            raise InputError(
+                "--check-replicas has nothing to compare: no two ranks hold the same parameters. Run two or "
+                "more data-parallel replicas that are not fully sharded, or drop the flag."
+            )
+        self._families = {name: family for name, (_, family) in signed.items() if holders[name] > 1}
+        self._gathered = {name for name in self._families if signed[name][0]}
+        self._stale = self._gathered if any(map(step_points.gathers_late, chunks)) else set()
+        self._early: dict[str, list[int]] = {}
+        self._digests: dict[str, list[int]] = {}
+        if self._gathered and hasattr(chunks[0], "finish_grad_sync"):
+            step_points.before_call(chunks[0], "finish_grad_sync", self._before_the_update, patches)
+
+    def local(self) -> dict[str, str]:
+        """This rank's contribution, for `judge`. It does not communicate."""
+        early, self._early = self._early, {}
+        self._digests = {
+            name: early.get(name, []) + ([] if name in self._stale else self._digest(name))
+            for name in self._families
+        }
+        return {
+            name: hashlib.sha256(repr(each).encode()).hexdigest()[:16] for name, each in self._digests.items()
+        }
+
+    def judge(self, step: int, contributions: Sequence[dict[str, str]]) -> None:
+        """Raise on every rank, after one more collective, if any replicas disagree."""
+        camps: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
+        for rank, families in enumerate(contributions):
+            for name, total in families.items():
+                camps[name].setdefault(total, []).append(rank)
+        name = next((name for name in camps if len(camps[name]) > 1), None)
+        if name is None:
+            return
+        most, *rest = sorted(camps[name].values(), key=len, reverse=True)
+        others = sorted(rank for camp in rest for rank in camp)
+        details = None
+        if self._exchange.rank in (most[0], others[0]):
+            details = [label(shard) for shard in self._families[name]], self._digests[name]
+        reports = self._exchange(details)
+        (names, theirs), (_, ours) = reports[most[0]], reports[others[0]]
+        pairs = enumerate(zip(theirs, ours, strict=False))
+        drifted = list(dict.fromkeys(names[index % len(names)] for index, (a, b) in pairs if a != b))
+        listed = ", ".join(drifted[:_LISTED]) + f" and {len(drifted) - _LISTED} more" * (
+            len(drifted) > _LISTED
+        )
+        if len(most) > len(rest[0]):
+            found = f"{name_ranks(others)} drifted from {name_ranks(most)} in {listed}."
+        else:
+            found = f"{name_ranks(others)} and {name_ranks(most)} disagree in {listed}. No majority says which drifted."
+        raise ReplicaDriftError(
+            f"The replicas differ at step {step}: {found} They apply the same updates, so this is faulty hardware, "
+            "or code that changes parameters on some ranks only. Resume from a checkpoint from before the last "
+            "clean check, and replace that device if the same rank drifts again."
+        )
+
+    def _before_the_update(self) -> None:
+        self._early = {name: self._digest(name) for name in self._gathered if self.is_due}
+
+    def _digest(self, name: str) -> list[int]:
+        return digest_pieces([(shard, 0, shard.numel) for shard in self._families[name]])
+
+
+def _whole(shard: Shard) -> Shard:
+    parameter = shard.of.parameter
+    weights = functools.partial(step_points.whole_weights, parameter)
+    return dataclasses.replace(shard, offset=0, numel=parameter.numel(), weights=weights, main=None)

@@ -1,0 +1,105 @@
+"""The trace's stored format, and its writer. docs/debugging.md defines it."""
+
+import contextlib
+import enum
+import json
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from megatron_det.errors import InputError
+
+FORMAT_VERSION = 1
+FOLDER = "trace"
+MAGIC = b"megatron-det trace\n"
+
+FRAME = struct.Struct("<qIIII")
+"""The step, the length and CRC-32 of the frame's JSON, and the number and CRC-32 of its events."""
+
+EVENT = np.dtype([("label", "<u4"), ("microbatch", "<i4"), ("digest", "<u8"), ("random", "<u8")])
+GENERATORS = ("torch's CPU generator", "the GPU's generator", "Megatron's RNG tracker", "Python's or NumPy's")
+"""`random` has 16 bits of the state of each, from its low end."""
+
+
+class Kind(enum.IntEnum):
+    START = 0  # a parameter, buffer or optimizer state as the step begins
+    CALL = 1
+    DATA = 2  # an input of an outermost call
+    INPUT = 3
+    OUTPUT = 4
+    LOSS_GRADIENT = 5  # of an outermost call's output
+    OUTPUT_GRADIENT = 6
+    INPUT_GRADIENT = 7
+    HOOKED_GRADIENT = 8  # what a tensor hook made of a gradient, if it changed it
+    PARAMETER_GRADIENT = 9  # of one microbatch
+    LOCAL_GRADIENT = 10  # summed over this rank's microbatches
+    REDUCED_GRADIENT = 11
+    END = 12  # a parameter or optimizer state after the update
+    COLLECTIVE_INPUT = 13
+    COLLECTIVE_OUTPUT = 14
+
+
+class Label(NamedTuple):
+    """What an event is a digest of. A file states each label once."""
+
+    kind: int
+    module: str
+    """The global name. For a collective, its group's ranks."""
+    item: str = ""
+    """The argument, output, parameter or operation."""
+    type: str = ""
+    """The module's class."""
+    stage: int = 0
+    recomputed: bool = False
+    crosses: bool = False
+    """The tensor passes between pipeline stages."""
+    portable: bool = True
+    """It means the same on another data- or pipeline-parallel layout."""
+    piece: tuple[str, int, int, int] | None = None
+    """For a shard: which tensor-parallel part, the offset, the number of elements, and the part's."""
+
+
+def file_of(run_dir: Path, launch_id: str, rank: int) -> Path:
+    return run_dir / FOLDER / launch_id / f"rank-{rank}.bin"
+
+
+class TraceWriter:
+    """Appends one frame for each step. The file is created with the first."""
+
+    def __init__(self, run_dir: Path, launch_id: str, rank: int, place: dict[str, Any]) -> None:
+        self._path = file_of(run_dir, launch_id, rank)
+        self._header = {"format_version": FORMAT_VERSION, "id": launch_id, "rank": rank, "place": place}
+        self._file: BinaryIO | None = None
+        self._stated = 0
+
+    def append(self, step: int, labels: list[Label], events: np.ndarray, patterns: dict[str, int]) -> None:
+        """`labels` has every label so far. `patterns` has a checksum of each group's sequence of calls."""
+        notes = json.dumps({"labels": labels[self._stated :], "patterns": patterns}).encode()
+        data = events.tobytes()
+        try:
+            if self._file is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._path.open("xb")
+                self._file.write(MAGIC + json.dumps(self._header).encode() + b"\n")
+            self._file.write(FRAME.pack(step, len(notes), zlib.crc32(notes), len(events), zlib.crc32(data)))
+            self._file.writelines((notes, data))
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot write the trace {self._path}: {error.strerror}. Choose a --run-dir with free space "
+                "that every traced rank can write, or narrow the trace with --trace-steps and --trace-ranks."
+            ) from None
+        self._stated = len(labels)
+
+    def close(self, *, discard: bool = False) -> None:
+        if self._file is None:
+            return
+        with contextlib.suppress(OSError):  # `append` has reported it; or other ranks still have files here
+            self._file.close()
+            if discard:
+                self._path.unlink()
+                self._path.parent.rmdir()
+                self._path.parent.parent.rmdir()
