@@ -6,6 +6,7 @@ functions by identity. Either changes bits. Profilers do not, so this uses Pytho
 
 import contextlib
 import cProfile
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ def watching() -> Iterator[Activity]:
     """
     if torch.autograd._profiler_enabled():
         raise InputError("Another profiler is running, and torch allows one. Start it after the first step.")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     seen, before, python = Activity(), set(map(_placed, compiled.code_objects())), cProfile.Profile()
     with (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,

@@ -50,6 +50,7 @@ _DEVICE = re.compile(
     r"(^|\.)(triton|tilelang|cuda\.tile|cutlass|numba\.cuda)\b.*\.(jit|kernel|autotune)$|(^|\.)tilelang_jit$"
 )
 _BUILDER = re.compile(r"cpp_extension\.load(_inline)?$")
+_CALLED = {_COMPILER: ("jit", "compile"), _DEVICE: ("jit", ".kernel", "autotune"), _BUILDER: (".load",)}
 _MARKERS = re.compile(
     r"jit|compile|\.kernel\b|cpp_extension|(?:import|from) +(?:" + "|".join(LIBRARIES) + ")"
 )
@@ -102,9 +103,11 @@ def _libraries(module: Module) -> Iterator[Kernel]:
     used = {origin.partition(".")[0] for origins in module.imports.values() for origin in origins} & LIBRARIES
     if not used:
         return
-    symbols = {
-        name for node in module.nodes if isinstance(node, ast.Attribute) for name in module.resolve(node)
-    }
+    aliases = [
+        name for name, origins in module.imports.items() if used & {o.partition(".")[0] for o in origins}
+    ]
+    attributes = [node for node in module.near(aliases) if isinstance(node, ast.Attribute)]
+    symbols = {name for node in attributes for name in module.resolve(node)}
     symbols = symbols.union(*module.imports.values())
     for library in used:
         own = sorted(symbol for symbol in symbols if symbol.partition(".")[0] == library)
@@ -122,18 +125,16 @@ def _is(pattern: re.Pattern[str], module: Module, node: ast.AST) -> bool:
     return any(pattern.search(name) for name in module.resolve(node))
 
 
-def _calls(pattern: re.Pattern[str], module: Module, node: ast.AST) -> bool:
-    """Whether a statement, or a function apart from the definitions in it, calls a match with arguments."""
-    pending = list(node.body) if isinstance(node, Function | ast.ClassDef) else [node]
-    while pending:
-        inner: ast.AST = pending.pop()
-        if isinstance(inner, ast.Call) and inner.args and _is(pattern, module, inner.func):
-            return True
-        if isinstance(inner, ast.Call) and pattern is _BUILDER and _is(pattern, module, inner.func):
-            return True
-        if not isinstance(inner, Function | ast.ClassDef):
-            pending += ast.iter_child_nodes(inner)  # type: ignore[arg-type]
-    return False
+def _callers(pattern: re.Pattern[str], module: Module) -> set[str]:
+    """The scopes that call a match, other than as a decorator."""
+    aliases = [name for name, origins in module.imports.items() if any(map(pattern.search, origins))]
+    decorators = [d for _, scope in module.scopes for d in getattr(scope, "decorator_list", ())]
+    return {
+        scope
+        for node in module.near([*_CALLED[pattern], *aliases])
+        if isinstance(node, ast.Call) and node not in decorators and _is(pattern, module, node.func)
+        if (node.args or pattern is _BUILDER) and (scope := module.scope_of(node))
+    }
 
 
 def _decorated(pattern: re.Pattern[str], module: Module, node: ast.AST) -> bool:
@@ -156,10 +157,9 @@ class _Graph:
         for name in module.definitions:
             self.homes[f"{module.name}.{name}"] = module, name
             self._by_last_word.setdefault(name, []).append(f"{module.name}.{name}")
+        callers = _callers(_DEVICE, module)
         for name, node in module.scopes:
-            if _decorated(_DEVICE, module, node) or (
-                isinstance(node, ast.Assign) and _calls(_DEVICE, module, node)
-            ):
+            if _decorated(_DEVICE, module, node) or (isinstance(node, ast.Assign) and name in callers):
                 self.device.add(f"{module.name}.{name.partition('.')[0]}")
         self.device &= self.homes.keys()
 
@@ -199,13 +199,13 @@ class _Graph:
 
     def marked(self, module: Module) -> Iterator[Kernel]:
         """What is compiled by torch, and what builds an extension."""
-        compilers = {name for name, node in module.scopes if _calls(_COMPILER, module, node)}
+        compilers, builders = _callers(_COMPILER, module), _callers(_BUILDER, module)
         decorators = {dotted(d) for _, node in module.scopes for d in getattr(node, "decorator_list", ())}
         for name, node in module.scopes:
             local = compilers.intersection(map(dotted, getattr(node, "decorator_list", ())))
             if local or _decorated(_COMPILER, module, node) or name in compilers - decorators:
                 kind = Kind.COMPILED
-            elif _calls(_BUILDER, module, node):
+            elif name in builders:
                 kind = Kind.NATIVE
             else:
                 continue
@@ -223,17 +223,9 @@ class _Graph:
     def launchers(self) -> Iterator[Kernel]:
         """Each device function belongs to the nearest public definitions that reach it, or else to itself."""
         names = {name.rpartition(".")[2] for name in self.device}
-        modules = [
-            module
-            for module in self.modules
-            if not names.isdisjoint(module.definitions)
-            or any(
-                origin.rpartition(".")[2] in names
-                for origins in module.imports.values()
-                for origin in origins
-            )
-            or any(isinstance(node, ast.Attribute) and node.attr in names for node in module.nodes)
-        ]
+        files = {self.homes[name][0] for name in self.device}
+        stems = {module.name.rpartition(".")[2] for module in files}
+        modules = [m for m in self.modules if m in files or (names & m.words and stems & m.words)]
         candidates = [f"{module.name}.{name}" for module in modules for name in module.definitions]
         details = {name: self.reach([name], self._is_detail) for name in candidates}
         details = {name: parts for name, parts in details.items() if parts & self.device}

@@ -1,7 +1,9 @@
 """One Python file as the scan sees it: its imports, its top-level definitions and their digests."""
 
 import ast
+import bisect
 import hashlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -68,18 +70,41 @@ class Module:
                 self.tree = ast.parse(text)
         except (SyntaxError, ValueError) as error:
             raise InputError(f"{source} is not valid Python ({error}). Fix it, or leave it out.") from None
+        self._lines = text.split("\n")
         self._references: dict[str, set[str]] = {}
 
     @cached_property
-    def nodes(self) -> list[ast.AST]:
-        return list(ast.walk(self.tree))
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", " ".join(self._lines)))
+
+    def near(self, words: Iterable[str]) -> Iterator[ast.AST]:
+        """The nodes that span a line with one of `words`. Walking all of Megatron would take seconds."""
+        pattern = re.compile("|".join(map(re.escape, words)) or "(?!)")
+        lines = [number for number, line in enumerate(self._lines, 1) if pattern.search(line)]
+        pending: list[ast.AST] = list(self.tree.body) if lines else []
+        while pending:
+            node = pending.pop()
+            first, last = getattr(node, "lineno", 1), getattr(node, "end_lineno", len(self._lines))
+            if bisect.bisect_left(lines, first) < bisect.bisect_right(lines, last):
+                yield node
+                pending += ast.iter_child_nodes(node)
+
+    def scope_of(self, node: ast.expr) -> str | None:
+        """The innermost of `scopes` that holds the node."""
+        spans = (
+            (name, getattr(scope, "lineno", 0), getattr(scope, "end_lineno", 0))
+            for name, scope in self.scopes
+        )
+        return next(
+            (name for name, first, last in reversed(list(spans)) if first <= node.lineno <= last), None
+        )
 
     @cached_property
     def imports(self) -> dict[str, set[str]]:
         """What each imported name may stand for. There are several when one import falls back on another."""
         package = self.source.split("/")[:-1]
         names: dict[str, set[str]] = {}
-        for node in self.nodes:
+        for node in self.near(["import"]):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     top = alias.name.partition(".")[0]

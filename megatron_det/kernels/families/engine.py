@@ -128,6 +128,17 @@ FAMILY.file("tensor_parallel/generalized_tensor_parallelism.py").exempt(
 )
 for path in ("datasets/data_schedule", "models/multimodal/llava_model", "utils"):
     FAMILY.file(f"{path}.py").exempt(f"{TE}_torch", "It computes integer indices.")
+for path in (
+    *("ops/linear/ordered", "distributed/fsdp/src/megatron_fsdp/mixed_precision", "dist_checkpointing/utils"),
+    "distributed/fsdp/src/megatron_fsdp/experimental/quantized_dbuffer",
+):
+    FAMILY.file(f"{path}.py").exempt(TE, NO_CASE)
+FAMILY.file("distributed/fsdp/src/megatron_fsdp/experimental/quantized_dbuffer.py").exempt(
+    f"{TE}_torch", NO_KERNEL
+)
+FAMILY.file("training/initialize.py", root="megatron/").refused(
+    TE, "Its user buffers add partial results in no fixed order.", "tensor-parallel communication overlap"
+)
 _TYPES_ONLY = """activation_policy/recompute/checkpointing datasets/data_schedule dist_checkpointing/exchange_utils
     dist_checkpointing/strategies/torch distributed/fsdp/src/megatron_fsdp/param_and_grad_buffer
     distributed/fsdp/src/megatron_fsdp/utils models/T5/t5_spec models/bert/bert_layer_specs
