@@ -142,7 +142,7 @@ def _print_leaderboards(rows: list[Row]) -> None:
                     entry.calls,
                     entry.default_calls,
                     entry.kind,
-                    "".join(c if c.isprintable() else "?" for c in entry.name[:_LONGEST_NAME]),
+                    ascii(entry.name[:_LONGEST_NAME])[1:-1],
                 ]
                 for entry in row.leaderboard
             ),

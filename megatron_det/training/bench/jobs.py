@@ -5,13 +5,14 @@ variant has processes of its own, and default mode's never see a setting of ours
 """
 
 import datetime
+import gc
 import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from megatron_det.compat import stack
+from megatron_det.compat import portable_cpu, stack
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.training import launch, pretrain
@@ -62,6 +63,8 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(local)))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.ranks)))
     rank, variant = int(os.environ["RANK"]), plan.variants[job]
+    if variant.portable_cpu:  # torch is imported, but has yet to choose its kernels
+        os.environ.update({**portable_cpu.VARIABLES, **os.environ})
     pretrain.prepare_environment(next(iter(plan.recipes.values()))[job])
     launch.join(None)
     # Default mode would take every core for each rank. torchrun gives it one, as deterministic mode does.
@@ -88,6 +91,7 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
 
     from megatron_det.training.bench.measure import measure
 
+    gc.freeze()  # A full collection over the imported modules would add a random pause to some step.
     turns, samples = Turns(ours, job, len(plan.variants), plan.ranks), {}
     for recipe, flags in plan.recipes.items():
         samples[recipe] = measure(

@@ -47,7 +47,7 @@ def _rows(path: str, text: str, delimiter: str) -> Iterator[tuple[str, str, floa
     columns = [header.index(name) for name in (total[0], "instances", "range")]
     for cells in reader:
         cells = [cell.strip() for cell in cells]
-        if cells and cells[0].startswith("Processing ["):  # the next report
+        if cells and cells[0].startswith(("Processing [", "Generating ", "NOTICE:")):  # the next report
             return
         if not any(cells) or [cell.casefold() for cell in cells] == header:
             continue

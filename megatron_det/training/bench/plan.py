@@ -27,7 +27,7 @@ RECIPES = {
     },
 }
 _MICROBATCHES_A_RANK = {"cpu": 2, "cuda": 32}
-_NOT_IN_A_BENCHMARK = ("save", "load", "tensorboard_dir", "exit_interval")
+_NOT_IN_A_BENCHMARK = ("save", "load", "tensorboard_dir", "exit_interval", "audit_kernels")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ def parse_overrides(flags: Sequence[str]) -> argparse.Namespace:
     parser = arguments.build_parser("megatron-det bench step")
     args = parser.parse_args(flags)
     for name in _NOT_IN_A_BENCHMARK:
-        if getattr(args, name) is not None:
+        if getattr(args, name):
             flag = "--" + name.replace("_", "-")
             raise InputError(f"{flag} has no use in a benchmark, which times steps alone. Drop it.")
     return args
