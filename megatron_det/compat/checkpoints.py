@@ -1,6 +1,7 @@
 """Megatron's distributed checkpoints, in the form that any layout can load."""
 
 import queue
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,13 @@ _MASTER_PREFIXES = ("optimizer.state.param.", "optimizer.state.fp32_param.", "")
 
 def save(state: dict[str, Any], directory: Path) -> None:
     from megatron.core import dist_checkpointing
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401  (loads the writer)
 
     with Patches() as patches:
         # For this queue, 0.16 starts a server process on each rank. A synchronous save needs none.
-        if hasattr(filesystem_async, "_results_queue"):
-            patches.set(filesystem_async, "_results_queue", queue.Queue())
+        writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
+        if hasattr(writer, "_results_queue"):
+            patches.set(writer, "_results_queue", queue.Queue())
         dist_checkpointing.save(state, str(directory), content_metadata=RESHARDABLE)
 
 
