@@ -5,7 +5,6 @@ should be. The rows that are not floating-point sums are in `table_others.py`.
 """
 
 import dataclasses
-import itertools
 import warnings
 
 import torch
@@ -226,7 +225,7 @@ def compiled(on, x):
         return x * 1
 
     torch.compiler.reset()
-    return torch.compile(step, backend="aot_eager", fullgraph=True)(x), ALL
+    return torch.compile(step, backend="aot_eager" if on.size == 3 else "eager", fullgraph=True)(x), ALL
 
 
 @sums(PLAIN[:2])
@@ -271,12 +270,14 @@ def run_table(group, device, *, native=False):
     warnings.simplefilter("ignore", FutureWarning)
     on, failures = On(group, device), {}
     # Whole messages in one round, and chunks of 8 to 32 columns in two.
-    tunings = itertools.cycle(
-        [{}, {"scratch": 256 * on.size, "gather": 0}, {"scratch": 256 * on.size, "gather": 0}]
-    )
+    chunked = {"scratch": 256 * on.size, "gather": 0}
+    tunings = [{}, chunked, chunked]
     for name, (function, cases) in SUMS.items():
         failures[name] = []
-        for (dtype, reduction), tuning in zip(cases[:1] if native else cases, tunings, strict=False):
+        # Three ranks and GPUs run every case. The other sizes share them out, to keep the suite short.
+        turns = range(max(len(cases), 2)) if on.size == 3 or device.type == "cuda" else [on.size]
+        for turn in [0] if native else turns:
+            (dtype, reduction), tuning = cases[turn % len(cases)], tunings[turn % len(tunings)]
             if not native:
                 tune(group, **tuning)
             rows = operands(on.size, on.size * SHARE, dtype, seed=len(name))

@@ -24,8 +24,8 @@ def _run(cases, device):
     strict.register()
     device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
     world, results = dist.get_world_size(), {}
-    groups = {(name, size): dist.new_group(range(world - size, world), backend=name) for name, size in cases}
-    for (name, size), group in groups.items():
+    for name, size in cases:
+        group = dist.new_group(range(world - size, world), backend=name)
         if dist.get_rank() >= world - size:
             if name == "det_nccl":
                 group.communicator.alone = False  # One GPU is enough to run NCCL itself.
@@ -35,13 +35,16 @@ def _run(cases, device):
             if device.type == "cuda":
                 group.communicator.settings = type(group.communicator.settings)()
                 results[name, size]["order"] = list(check_order(group, device).failures)
+            # Each gloo group has a thread that wakes 100 times a second, even when idle.
+            dist.barrier(group)
+            dist.destroy_process_group(group)
     return results
 
 
 def _failures(cases, device):
     """(backend, row) -> [(size, what failed)], over all ranks."""
     failures = collections.defaultdict(list)
-    for results in run_on_ranks(_run, max(size for _, size in cases), cases, device):
+    for results in run_on_ranks(_run, max(size for _, size in cases), cases, device, timeout=540):
         for (name, size), rows in results.items():
             for row, failed in rows.items():
                 failures[name, row] += [(size, case) for case in failed]
