@@ -109,6 +109,7 @@ def _map_devices(patches: Patches) -> None:
 
     from_group = DeviceMesh.from_group
 
+    @functools.wraps(from_group)
     def mesh_from_group(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
         return from_group(group, "cpu", *args, **kwargs)
 

@@ -1,17 +1,16 @@
 """The part of the CPU layer that patches Megatron itself. It applies to every version."""
 
-import contextlib
 import functools
 import inspect
 import logging
 import sys
 import types
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megatron_det.compat import faults
 from megatron_det.compat.patches import Patches
 
 
@@ -51,7 +50,7 @@ def _unwrap_compiled(patches: Patches, owner: object, real_compile: object) -> N
 def install(patches: Patches) -> None:
     _share_one_generator(patches)
     _split_sizes_as_arrays(patches)
-    _wait_for_fsdp_collectives(patches)
+    _scale_fsdp_gradients_first(patches)
 
 
 def _share_one_generator(patches: Patches) -> None:
@@ -74,29 +73,18 @@ def _split_sizes_as_arrays(patches: Patches) -> None:
     patches.set(token_dispatcher, "maybe_move_tensor_to_cpu", on_host)
 
 
-def _wait_for_fsdp_collectives(patches: Patches) -> None:
-    """Megatron-FSDP counts on stream order to keep its buffers alive, and on NCCL's PREMUL_SUM."""
-    try:
-        from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as buffers
-    except ImportError:
+def _scale_fsdp_gradients_first(patches: Patches) -> None:
+    """In fp32, Megatron-FSDP scales with NCCL's PREMUL_SUM, which gloo lacks."""
+    if (buffers := faults.fsdp_buffers()) is None:
         return
-    coalescing: Callable[..., Any] = buffers._coalescing_manager
     preprocess = buffers.gradient_reduce_preprocessing
 
-    @contextlib.contextmanager
-    def coalescing_and_waiting(
-        group: Any = None, device: Any = None, async_ops: bool = False
-    ) -> Iterator[Any]:
-        with coalescing(group, device, async_ops=True) as manager:
-            yield manager
-        manager.wait()
-
+    @functools.wraps(preprocess)
     def scale_first_on_gloo(grad_data: torch.Tensor, scaling_factor: Any, *args: Any, **kwargs: Any) -> Any:
         op = preprocess(grad_data, scaling_factor, *args, **kwargs)
-        if op == dist.ReduceOp.PREMUL_SUM and "det_" not in dist.get_backend():
+        if op == dist.ReduceOp.PREMUL_SUM:
             grad_data.data.mul_(scaling_factor)
             return dist.ReduceOp.SUM
         return op
 
-    patches.set(buffers, "_coalescing_manager", coalescing_and_waiting)
     patches.set(buffers, "gradient_reduce_preprocessing", scale_first_on_gloo)

@@ -1,7 +1,10 @@
 """Mends for faults in Megatron, on any device. None changes a result that was right."""
 
+import contextlib
+import copy
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ def install(patches: Patches) -> None:
     _pass_gloo_groups(patches)
     _bind_router_gemm(patches)
     _accept_force_all_reduce(patches)
+    _allow_sequence_parallel_norms(patches)
+    _wait_for_fsdp_on_gloo(patches)
     _skip_lone_reduction(patches)
 
 
@@ -140,3 +145,56 @@ def _skip_lone_reduction(patches: Patches) -> None:
         return input_ if group is not None and group.size() == 1 else reduce(input_, group, *args, **kwargs)
 
     patches.set(layers, "reduce_from_tensor_model_parallel_region", unless_alone)
+
+
+def _allow_sequence_parallel_norms(patches: Patches) -> None:
+    """Without Transformer Engine or Apex (0.16 to 0.21), the norm refuses sequence parallelism.
+
+    It works on each token alone. All it lacks is the mark that has its gradients summed over the ranks.
+    """
+    from megatron.core.models.backends import WrappedTorchNorm as Norm
+
+    new = Norm.__new__
+
+    @functools.wraps(new)
+    def marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not config.sequence_parallel:
+            return new(cls, config, *args, **kwargs)
+        unsplit = copy.copy(config)
+        unsplit.sequence_parallel = False
+        norm = new(cls, unsplit, *args, **kwargs)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = True
+        return norm
+
+    patches.set(Norm, "__new__", staticmethod(marked))
+
+
+def fsdp_buffers() -> Any:
+    """The module in which Megatron-FSDP communicates, or None where it cannot be imported."""
+    try:
+        from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
+    except ImportError:
+        return None
+    return param_and_grad_buffer
+
+
+def _wait_for_fsdp_on_gloo(patches: Patches) -> None:
+    """Megatron-FSDP (0.16 to 0.21) counts on stream order to protect a buffer that a gather is filling.
+
+    gloo and det_gloo work on a thread instead, also for the ranks that share a GPU.
+    """
+    if (buffers := fsdp_buffers()) is None:
+        return
+    coalescing = buffers._coalescing_manager
+
+    @functools.wraps(coalescing)
+    @contextlib.contextmanager
+    def waiting(group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with coalescing(group, *args, **kwargs) as manager:
+            yield manager
+        backend = dist.get_backend(group)
+        if "nccl" not in backend and "gloo" in backend:
+            manager.wait()
+
+    patches.set(buffers, "_coalescing_manager", waiting)

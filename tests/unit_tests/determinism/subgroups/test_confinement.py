@@ -120,7 +120,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return run_on_ranks(check_each, 4, CHECKS, timeout=60)
+    return run_on_ranks(check_each, 4, CHECKS)
 
 
 @on_each_mesh(CHECKS)

@@ -153,7 +153,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return run_on_ranks(check_each, 4, CHECKS, timeout=200)
+    return run_on_ranks(check_each, 4, CHECKS)
 
 
 @on_each_mesh(CHECKS)

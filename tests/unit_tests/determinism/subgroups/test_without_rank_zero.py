@@ -102,9 +102,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    return run_on_ranks(
-        check_each, 4, CHECKS, env={"RECORDS": str(tmp_path_factory.mktemp("records"))}, timeout=30
-    )
+    return run_on_ranks(check_each, 4, CHECKS, env={"RECORDS": str(tmp_path_factory.mktemp("records"))})
 
 
 @on_each_mesh(CHECKS)
