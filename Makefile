@@ -18,6 +18,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/megatron-det kernels check $(if $(BASE),--base $(BASE))
 
 docs: install
 	$(BIN)/python scripts/render_docs.py

@@ -12,6 +12,10 @@ from pathlib import Path
 
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
+from megatron_det.kernels import manifest, records
+from megatron_det.kernels.entry import Entry
+from megatron_det.kernels.entry import Status as KernelStatus
+from megatron_det.kernels.families import FAMILIES
 from megatron_det.rules.features import FEATURES, Status
 from megatron_det.rules.variables import OBSERVED, RULES
 
@@ -74,10 +78,50 @@ def variables() -> str:
     )
 
 
+def kernel_counts() -> str:
+    def row(name: str, entries: Iterable[Entry]) -> list[str]:
+        statuses = [manifest.status(entry) for entry in entries]
+        return [name, *(str(statuses.count(status)) for status in KernelStatus), str(len(statuses))]
+
+    rows = [row(f"[{family.name}](#{family.name})", family.entries.values()) for family in FAMILIES]
+    return table(
+        ["Family", *map(sentence_case, KernelStatus), "All"], [*rows, row("All", manifest.entries())]
+    )
+
+
+def gpu_runs() -> str:
+    rows = [[*map(str, run["platform"].values()), str(len(run["passed"]))] for run in records.gpu_runs()]
+    return table(["Device", "torch", "Triton", "megatron-core", "Cases passed"], rows) if rows else "None."
+
+
+def kernel_catalog() -> str:
+    """Kernels of one file that are alike in every other column share a row."""
+    sections = []
+    for family in FAMILIES:
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for entry in sorted(family.entries.values(), key=lambda entry: entry.source):
+            releases = manifest.releases_of(entry)
+            only = f"Only in {', '.join(releases)}." if 0 < len(releases) < len(records.releases()) else ""
+            columns = (
+                code([entry.source.removeprefix("megatron/core/")]),
+                manifest.status(entry),
+                entry.needs if entry.cases else "",
+                f"{manifest.remark(entry)} {only}".strip(),
+            )
+            alike.setdefault(columns, []).append(entry.name)
+        rows = ([source, code(names), *rest] for (source, *rest), names in alike.items())
+        header = ["Source", "Kernels", "Status", "Its cases need", "Remark"]
+        sections.append(f"## {family.name}\n\n{family.summary}\n\n{table(header, rows)}")
+    return "\n\n".join(sections)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "features": features,
     "refusals": refusals,
     "variables": variables,
+    "kernel-counts": kernel_counts,
+    "gpu-runs": gpu_runs,
+    "kernel-catalog": kernel_catalog,
     "observed-variables": lambda: textwrap.fill(code(OBSERVED) + ".", 110),
 }
 

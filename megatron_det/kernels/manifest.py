@@ -48,7 +48,7 @@ def status(entry: Entry) -> Status:
         return Status.EXEMPT
     if gpu_runs_of(entry):
         return Status.GPU
-    on_cpu = any(Mode.CPU in case.modes for case in entry.cases) or entry.hardware == "CPU"
+    on_cpu = any(Mode.CPU in case.modes for case in entry.cases)
     return Status.CPU if on_cpu else Status.AWAITING
 
 

@@ -19,9 +19,12 @@ file.describe("fold_with_triton", test=_TESTS + "collectives/test_fold.py")
 file = FAMILY.file("digest_triton.py", root="megatron_det/kernels/")
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)
 file.triton("add_with_triton", _WORDS, 5, _KEYS, _KEYS, zeros(2, dtype="int64"), 1)
-file.describe("add_with_triton", note=_INTEGER)
+file.describe("add_with_triton", test=_TESTS + "records/test_digest.py", note=_INTEGER)
 
 file = FAMILY.file("fixed_point_triton.py", root="megatron_det/kernels/")
 file.triton("accumulate_with_triton", below(2**40, T * H), fp32(T * H), 30, zeros(1, dtype="int32"))
 file.triton("add_squares_with_triton", zeros(2, dtype="int64"), fp32(T * H), uniform(1) * 2**16)
 file.describe("add_squares_with_triton", note=_INTEGER)
+file.describe(
+    "accumulate_with_triton add_squares_with_triton", test=_TESTS + "invariance/test_fixed_point.py"
+)
