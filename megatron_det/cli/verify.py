@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import re
 import shutil
 import sys
@@ -12,8 +13,9 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
-from megatron_det.records.compare import compare_runs
+from megatron_det.records.compare import Comparison
 from megatron_det.records.run import load_run
+from megatron_det.records.trace.diagnosis import compare_with_traces
 from megatron_det.training import arguments, launch, verify
 
 
@@ -32,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="megatron-det verify",
         usage="%(prog)s [--nproc N | --layouts LIST] [SCRIPT] FLAGS",
         description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
-        "bit. FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
+        "bit. If they differ, launch both again with a trace, and show the origin. "
+        "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
         epilog="The launches print to standard error, and the verdict to standard output.",
         allow_abbrev=False,
     )
@@ -81,13 +84,26 @@ def _workspace(given: Path | None) -> Iterator[tuple[Path, Callable[[], object]]
         yield folder, exits.pop_all
 
 
+_Launch = tuple[str, verify.Recipe, int | None]
+"""The name of its folder, what to run, and on how many ranks."""
+
+
+def _compare_again(folder: Path, pair: Sequence[_Launch], suffix: str, flags: list[str]) -> Comparison:
+    run_dirs = verify.claim(folder, [name + suffix for name, _, _ in pair])
+    for index, (run_dir, (_, recipe, nproc)) in enumerate(zip(run_dirs, pair, strict=True)):
+        recipe.launch(run_dir, nproc, *flags, perturbed=index > 0)
+    return compare_with_traces(*map(load_run, run_dirs))
+
+
 def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
     first, second = verify.claim(folder, ["first", "second"])
     print("Launch 1 of 2", file=sys.stderr)
     recipe.launch(first, args.nproc)
     print("Launch 2 of 2, with perturbed timing", file=sys.stderr)
     recipe.launch(second, args.nproc, perturbed=True)
-    return diff.report(compare_runs(load_run(first), load_run(second)), as_json=args.json)
+    rerun = functools.partial(_compare_again, folder, [(d.name, recipe, args.nproc) for d in (first, second)])
+    comparison = compare_with_traces(load_run(first), load_run(second))
+    return diff.report(verify.with_origin(comparison, rerun), as_json=args.json)
 
 
 def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
@@ -99,7 +115,10 @@ def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespac
         variant.launch(run_dir, nproc, perturbed=index > 0)
 
     runs = [load_run(run_dir) for run_dir in run_dirs]
-    comparisons = [compare_runs(runs[0], run) for run in runs]
+    comparisons = [compare_with_traces(runs[0], run) for run in runs]
+    if odd := next((index for index, each in enumerate(comparisons) if each.verdict == "differs"), None):
+        rerun = functools.partial(_compare_again, folder, [(names[i], *launches[i]) for i in (0, odd)])
+        comparisons[odd] = verify.with_origin(comparisons[odd], rerun)
     different = [comparison for comparison in comparisons if not comparison.identical]
     reports, table = [], []
     for name, (_, nproc), run, comparison in zip(names, launches, runs, comparisons, strict=True):
@@ -110,7 +129,8 @@ def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespac
             [name, nproc, *(last.get(key, "-") for key in ("lm loss", "grad-norm", "state")), verdict]
         )
     if args.json:
-        print_json({"identical": not different, "layouts": reports})
+        origin = next((report["origin"] for report in reports if report["origin"]), None)
+        print_json({"identical": not different, "origin": origin, "layouts": reports})
         return DIFFERS if different else HOLDS
     print_table(
         ["DPxPP", "ranks", "last loss", "last grad-norm", "state digest", f"against {names[0]}"], table

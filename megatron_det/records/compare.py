@@ -4,12 +4,16 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_det.errors import InputError
 from megatron_det.records import fingerprint
 from megatron_det.records.run import FORMAT_VERSION, Line, Run, Value
 from megatron_det.records.ulp import Distance, same_bits, ulp_distance
+
+if TYPE_CHECKING:
+    from megatron_det.records.trace.diagnosis import Diagnosis
+    from megatron_det.records.trace.origin import Origin
 
 # The order in which a step computes them. Other metrics come after the loss.
 _ORDER = {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, "state": 5}
@@ -68,6 +72,12 @@ class Comparison:
     differing_steps: int
     arguments: dict[str, tuple[Any, Any]]
     platform: dict[str, tuple[Any, Any]]
+    trace: "Diagnosis | None" = None
+    """What the traces show. `compare_with_traces` fills it in."""
+
+    @property
+    def origin(self) -> "Origin | None":
+        return self.trace.origin if self.trace else None
 
     @property
     def first(self) -> Difference | None:
@@ -76,7 +86,7 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """One of "identical", "differs", and "incomplete": no difference, but a run did not finish."""
-        if self.differences:
+        if self.differences or self.origin:
             return "differs"
         return "identical" if self.a.finished and self.b.finished else "incomplete"
 
@@ -84,12 +94,21 @@ class Comparison:
     def identical(self) -> bool:
         return self.verdict == "identical"
 
+    def steps_to_trace(self) -> tuple[int, int]:
+        """From just after the last state that both runs share, to their first difference."""
+        last = self.first.step if self.first else self.steps[-1]
+        runs = self.a, self.b
+        equal = (s for s in reversed(self.steps) if s < last and all("state" in r.steps[s] for r in runs))
+        return next(equal, self.steps[0] - 1) + 1, last
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "verdict": self.verdict,
             "identical": self.identical,
             "first_difference": self.first and self.first.to_json(),
+            "origin": self.origin and self.origin.to_json(),
+            "trace": self.trace and self.trace.to_json(),
             "differences": [difference.to_json() for difference in self.differences],
             "steps": {**_span(self.steps), "differing": self.differing_steps},
             "metrics": self.metrics,
@@ -108,10 +127,14 @@ class Comparison:
             lines = [f"The runs differ, first at step {self.first.step} in {self.first.metric}."]
             lines += [f"  step {difference.step}, {difference}" for difference in self.differences]
             lines.append(f"Compared {compared}, with a difference in {self.differing_steps}.")
+        elif self.origin:
+            lines = [f"The runs differ in their traces, though their records agree over {compared}."]
         elif self.identical:
             lines = [f"The runs are bit-identical over {compared}: {', '.join(self.metrics)}."]
         else:
             lines = [f"Incomplete: nothing differs over {compared}, but a run did not finish."]
+        if self.trace:
+            lines += self.trace.lines()
         for run in (self.a, self.b):
             if not run.finished:
                 lines.append(f"{run.path} {run.unfinished_because}.")

@@ -7,10 +7,11 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megatron_det.errors import InputError
+from megatron_det.records.compare import Comparison
 from megatron_det.training import arguments, jitter
 from megatron_det.training.script import split_flags
 
@@ -98,6 +99,39 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
         process.send_signal(signal.SIGINT)
         process.wait()
         raise
+
+
+def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    """The comparison, with the diagnosis of traced reruns if it needs one.
+
+    `rerun(suffix, flags)` launches both sides again with those flags, into folders with that suffix. A fault
+    that depends on timing may come at another step, so a narrow trace that misses it is followed by a wide one.
+    """
+    if not comparison.first or (comparison.origin and comparison.origin.step <= comparison.first.step):
+        return comparison
+    first, last = comparison.steps_to_trace()
+    try:
+        traced = rerun("-traced", _tracing(first, last))
+        came_earlier = traced.first is not None and traced.first.step < first
+        if came_earlier or not (traced.first or traced.origin):
+            end = last if came_earlier else comparison.steps[-1]
+            traced = rerun("-traced-again", _tracing(comparison.steps[0], end))
+    except LaunchFailed as failure:
+        print(
+            f"A traced launch failed with status {failure.status}, so the origin is unknown.", file=sys.stderr
+        )
+        return comparison
+    if traced.trace:
+        traced.trace.notes.append(
+            f"The traces are from a rerun, in {traced.a.path} and {traced.b.path}."
+            + " The difference did not come again: it is rare, or tracing hides it." * traced.identical
+        )
+    return dataclasses.replace(comparison, trace=traced.trace)
+
+
+def _tracing(first: int, last: int) -> list[str]:
+    print(f"The runs differ. Launching both again, to trace steps {first} to {last}", file=sys.stderr)
+    return ["--trace-steps", f"{first}:{last}", "--exit-interval", str(last)]
 
 
 def claim(folder: Path, names: Sequence[str]) -> list[Path]:

@@ -16,7 +16,7 @@ from megatron_det.compat.shards import Shard
 from megatron_det.errors import InputError
 from megatron_det.records.trace.calls import Calls, Site
 from megatron_det.records.trace.format import Kind, Label, TraceWriter
-from megatron_det.records.trace.log import NO_DIGEST, NO_MICROBATCH, EventLog
+from megatron_det.records.trace.log import NO_MICROBATCH, EventLog
 
 
 def chunks_of(model: Model) -> list[nn.Module]:
