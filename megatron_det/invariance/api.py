@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
 from megatron_det.compat import ddp, optimizers, parameters
 from megatron_det.compat.patches import Patches
-from megatron_det.errors import DeterminismError
+from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.invariance import batches, norms
 from megatron_det.invariance.gradients import Gradients
 from megatron_det.invariance.randomness import Streams
@@ -48,6 +49,7 @@ class LayoutInvariance:
         self._patches = Patches()
         self._gradients: Gradients | None = None
         self._optimizer: Any = None
+        self._initialised = False
         self._step: int | None = None
 
     @property
@@ -61,6 +63,7 @@ class LayoutInvariance:
         with Patches() as patches:
             ddp.announce_construction(lambda place: self._streams.seed(-1, 0, place), patches)
             yield
+        self._initialised = True
 
     def attach(self, model: Sequence[Any], optimizer: Any) -> None:
         """Take over gradients and dropout in `model`, a list of DDP chunks, and the optimizer's gradient norm."""
@@ -68,6 +71,13 @@ class LayoutInvariance:
             raise DeterminismError("This LayoutInvariance is attached already. Call detach() first.")
         for chunk in model:
             _check_chunk(chunk)
+        if not self._initialised:
+            warnings.warn(
+                "The model was not built under initialising(), so its weights depend on the layout unless "
+                "they come from a checkpoint.",
+                DeterminismWarning,
+                stacklevel=2,
+            )
         config = model[0].config
         if len(model) > 1:
             batches.check_data_parallel_size(

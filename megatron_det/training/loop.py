@@ -93,7 +93,7 @@ def _heading(trainer: Trainer) -> str:
     sizes = {"DP": groups.dp.size(), "TP": groups.tp.size(), "PP": groups.pp.size(), "EP": groups.ep.size()}
     layout = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "DP")
     resumed = f", resumed after step {trainer.iteration}" if trainer.iteration else ""
-    return f"GPT on {stack.device().type}, {layout}, guarantee: {Guarantee.of(args).label}{resumed}"
+    return f"GPT on {stack.device().type} over {dist.get_backend()}, {layout}, guarantee: {Guarantee.of(args).label}{resumed}"
 
 
 @contextlib.contextmanager

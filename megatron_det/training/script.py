@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import runpy
 import sys
@@ -52,6 +53,12 @@ def detach() -> None:
         _attached = None
 
 
+def _cannot_use_nccl() -> bool:
+    """Under another launcher each rank may see only its own GPU, so the script's choice stands there."""
+    ours = multiprocessing.parent_process() is not None
+    return not stack.gpu_in_use() or (ours and launch.native_backend() == "gloo")
+
+
 class _Attachment:
     """Each method is a hook around the function of that name in `megatron.training`."""
 
@@ -76,7 +83,7 @@ class _Attachment:
     def backend(self, asked: str | None) -> str | None:
         if asked not in (None, "nccl", "gloo"):
             return asked
-        native = "gloo" if asked == "gloo" else launch.native_backend()
+        native = "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl"
         if self.guarantee < Guarantee.COLLECTIVES:
             return native
         from megatron_det.collectives import register_backends
@@ -99,7 +106,7 @@ class _Attachment:
         vars(args).update(vars(self.flags))
         for level in list(Guarantee)[1:]:
             setattr(args, level.attribute, self.guarantee >= level)
-        if stack.gpu_in_use() and launch.native_backend() == "gloo":
+        if stack.gpu_in_use() and _cannot_use_nccl():
             args.local_rank = stack.device().index  # the ranks share GPUs
         if self.guarantee:
             determinism.enable_deterministic_mode(args)

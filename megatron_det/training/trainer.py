@@ -1,6 +1,7 @@
 """One training step on Megatron's own model, DDP, optimizer and pipeline schedules."""
 
 import argparse
+import contextlib
 import datetime
 import functools
 import math
@@ -68,7 +69,8 @@ class Trainer:
                 self.groups, seed=args.seed, num_microbatches=self._microbatches, grid=args.gradient_grid
             )
         self._seed(derive_seed(args.seed))
-        chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
+        with self.invariance.initialising() if self.invariance else contextlib.nullcontext():
+            chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
         model.initialise(chunks, args, self.groups)
         self.model = model.distribute(chunks, args, self.config, self.groups)
         self.optimizer = model.build_optimizer(self.model, args, self.config, self.groups)
