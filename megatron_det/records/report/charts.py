@@ -22,6 +22,8 @@ class Series:
     name: str
     style: str
     points: Points
+    extremes: tuple[Callable[..., tuple[int, float]], ...] = (min, max)
+    """What a pixel column keeps of its steps, so that a spike of one step is never lost."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +48,20 @@ def curves(title: str, series: Sequence[Series], span: tuple[int, int], mark: in
     return _chart(title, series, span, mark, axis)
 
 
-def distances(title: str, series: Sequence[Series], span: tuple[int, int], mark: int | None) -> Markup:
-    """Counts on a logarithmic axis, with a place of its own for zero."""
+def distances(
+    title: str,
+    series: Sequence[Series],
+    span: tuple[int, int],
+    mark: int | None,
+    bands: Sequence[tuple[int, int]],
+) -> Markup:
+    """Counts on a logarithmic axis, with a place of its own for zero. `bands` are stretches of steps to shade."""
     high = max((value for each in series for _, value in each.points if math.isfinite(value)), default=0)
     top = math.ceil(math.log10(max(high, 10)))
     gap = max(1.0, top / 6)
     ticks = [(0.0, "0")] + [(10.0**power, _power(power)) for power in round_steps(0, top, 6)]
     axis = _Axis(lambda value: (math.log10(value) + gap) / (top + gap) if value else 0.0, ticks)
-    return _chart(title, series, span, mark, axis)
+    return _chart(title, series, span, mark, axis, bands)
 
 
 def _power(exponent: int) -> str:
@@ -78,7 +86,12 @@ def _linear(low: float, high: float) -> _Axis:
 
 
 def _chart(
-    title: str, series: Sequence[Series], span: tuple[int, int], mark: int | None, axis: _Axis
+    title: str,
+    series: Sequence[Series],
+    span: tuple[int, int],
+    mark: int | None,
+    axis: _Axis,
+    bands: Sequence[tuple[int, int]] = (),
 ) -> Markup:
     first, last = span
 
@@ -88,7 +101,9 @@ def _chart(
     def y(value: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * axis.fraction(value)
 
-    parts = []
+    edges = {(round(x(max(a, first))), round(x(min(b, last)))) for a, b in bands if a <= last and b >= first}
+    shaded = "".join(f"M{left - 1} {_TOP}H{right + 1}V{_BOTTOM}H{left - 1}z" for left, right in sorted(edges))
+    parts = [tag("path", class_="band", d=shaded)] if shaded else []
     for value, label in axis.ticks:
         parts.append(tag("path", class_="grid", d=f"M{_LEFT} {y(value):.1f}H{_RIGHT}"))
         parts.append(tag("text", label, x=_LEFT - 8, y=y(value) + 4, text_anchor="end"))
@@ -105,7 +120,6 @@ def _chart(
 
 
 def _draw(series: Series, x: Callable[[int], float], y: Callable[[float], float]) -> Iterator[Markup]:
-    """Each pixel column keeps its lowest and highest value, so that a spike of one step is never lost."""
     line, crosses, pen = [], [], "M"
     for _, group in itertools.groupby(series.points, key=lambda point: round(x(point[0]))):
         column = list(group)
@@ -115,7 +129,7 @@ def _draw(series: Series, x: Callable[[int], float], y: Callable[[float], float]
         if not finite:
             pen = "M"
             continue
-        for step, value in sorted({choose(finite, key=lambda point: point[1]) for choose in (min, max)}):
+        for step, value in sorted({choose(finite, key=lambda point: point[1]) for choose in series.extremes}):
             # "h0" gives a lone point its round cap.
             line.append(f"{pen}{x(step):.1f} {y(value):.1f}" + "h0" * (pen == "M"))
             pen = "L"

@@ -19,13 +19,16 @@ LEGEND = {
 }
 
 _WIDTH, _TOP, _ROW = 1080, 20, 13
-_LETTER, _LONGEST_LABEL = 6.4, 56
+_LETTER, _LONGEST_LABEL = 6.4, 68
 _SEPARATE_UP_TO = 40  # columns; beyond that, like neighbours are drawn as one
 
 
 def module_map(spread: "Spread") -> Markup:
-    names = [name or "(the whole model)" for name in spread.modules]
-    left = 12 + _LETTER * min(max(map(len, names)), _LONGEST_LABEL)
+    """Modules that had no tensor to compare are left out."""
+    origin_row = spread.origin_cell[0] if spread.origin_cell else None
+    rows = [row for row, counts in enumerate(spread.compared) if any(counts) or row == origin_row]
+    names = [spread.modules[row] or "(the whole model)" for row in rows]
+    left = 12 + _LETTER * min(max(map(len, names), default=4), _LONGEST_LABEL)
     width = (_WIDTH - left - 2) / len(spread.steps)
 
     parts = []
@@ -35,18 +38,17 @@ def module_map(spread: "Spread") -> Markup:
         if middle + _LETTER * len(f"{first:,}") / 2 <= _WIDTH:
             parts.append(tag("text", f"{first:,}", x=middle, y=_TOP - 7, text_anchor="middle"))
     parts.append(tag("text", "step", x=left - 8, y=_TOP - 7, text_anchor="end"))
-    for row, name in enumerate(names):
-        top = _TOP + row * _ROW
-        is_origin = spread.origin_cell is not None and spread.origin_cell[0] == row
+    for place, (row, name) in enumerate(zip(rows, names, strict=True)):
+        top = _TOP + place * _ROW
         label = [shortened(name, _LONGEST_LABEL), tag("title", name)]
-        style = "module mark" if is_origin else "module"
+        style = "module mark" if row == origin_row else "module"
         parts.append(tag("text", label, x=left - 8, y=top + _ROW - 4, text_anchor="end", class_=style))
         for shade, columns, text in _stretches(spread, row):
             box = {"x": left + columns[0] * width, "y": top, "width": len(columns) * width - 1}
             parts.append(tag("rect", tag("title", text), **box, height=_ROW - 1, class_=shade))
     if spread.origin_cell:
         row, column = spread.origin_cell
-        box = {"x": left + column * width - 1, "y": _TOP + row * _ROW - 1, "width": width + 1}
+        box = {"x": left + column * width - 1, "y": _TOP + rows.index(row) * _ROW - 1, "width": width + 1}
         parts.append(tag("rect", **box, height=_ROW + 1, rx=2, class_="origin"))
     size = f"0 0 {_WIDTH} {_TOP + len(names) * _ROW + 2}"
     return tag("svg", parts, viewBox=size, role="img", aria_label="modules by steps", class_="map")

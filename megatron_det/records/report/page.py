@@ -1,6 +1,7 @@
 """The page's sections."""
 
 import bisect
+import itertools
 import math
 import os
 import sys
@@ -117,6 +118,7 @@ def _charts(comparison: Comparison) -> Iterable[Markup]:
         Series(metric, f"m{index}", _distances(comparison, metric))
         for index, metric in enumerate(floats[:_MOST_DISTANCES])
     ]
+    bands = _where_the_state_differs(comparison)
     spans = {"curves": _whole_span(comparison)}
     if mark is not None and len(steps) > _CLOSE_UP_FROM:
         at = bisect.bisect_left(steps, mark)
@@ -124,11 +126,20 @@ def _charts(comparison: Comparison) -> Iterable[Markup]:
         spans["close-up"] = near[0], near[-1]
     for name, span in spans.items():
         suffix = ", close up" * (name == "close-up")
-        title = f"Distance in ULPs{suffix}"
-        within = [Series(each.name, each.style, _within(each.points, span)) for each in apart]
+        title = "ULPs" + (suffix or " apart")
+        within = [Series(each.name, each.style, _within(each.points, span), (max,)) for each in apart]
         keys = [_key(each.style, shortened(each.name, 24)) for each in apart]
-        distance = _figure(title, keys, charts.distances(title, within[::-1], span, mark))
+        keys += [_key("box band", "state differs")] * bool(bands)
+        distance = _figure(title, keys, charts.distances(title, within[::-1], span, mark, bands))
         yield tag("section", _curve(comparison, metrics[0], span, suffix), distance, id=name, class_="pair")
+
+
+def _where_the_state_differs(comparison: Comparison) -> list[tuple[int, int]]:
+    """The digest has no distance, and often differs some steps before any metric does."""
+    a, b = (_column(run, "state") for run in (comparison.a, comparison.b))
+    stretches = itertools.groupby((step for step in a if step in b), key=lambda step: a[step] != b[step])
+    found = (list(steps) for differs, steps in stretches if differs)
+    return [(steps[0], steps[-1]) for steps in found]
 
 
 def _whole_span(comparison: Comparison) -> tuple[int, int]:
@@ -142,19 +153,22 @@ def _curve(comparison: Comparison, metric: str, span: tuple[int, int], suffix: s
         for letter, run in (("A", comparison.a), ("B", comparison.b))
     ]
     chart = charts.curves(metric + suffix, series, span, _first_step(comparison))
-    return _figure(metric + suffix, [_key(each.style, each.name) for each in series], chart)
+    keys = [_key(each.style, each.name) for each in series]
+    if not all(math.isfinite(value) for each in series for _, value in each.points):
+        keys.append(_key("cross", "NaN or infinite"))
+    return _figure(metric + suffix, keys, chart)
 
 
 def _is_count(run: Run, metric: str) -> bool:
     return all(isinstance(line.get(metric, 0), int) for line in run.steps.values())
 
 
-def _numbers(run: Run, metric: str) -> dict[int, Any]:
+def _column(run: Run, metric: str) -> dict[int, Any]:
     return {step: line[metric] for step, line in run.steps.items() if metric in line}
 
 
 def _values(run: Run, metric: str) -> Points:
-    return [(step, _as_float(value)) for step, value in _numbers(run, metric).items()]
+    return [(step, _as_float(value)) for step, value in _column(run, metric).items()]
 
 
 def _as_float(value: float) -> float:
@@ -162,8 +176,8 @@ def _as_float(value: float) -> float:
 
 
 def _distances(comparison: Comparison, metric: str) -> Points:
-    points, theirs = [], _numbers(comparison.b, metric)
-    for step, a in _numbers(comparison.a, metric).items():
+    points, theirs = [], _column(comparison.b, metric)
+    for step, a in _column(comparison.a, metric).items():
         if (b := theirs.get(step)) is None:
             continue
         if same_bits(a, b):
