@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,14 +43,18 @@ def main(argv: Sequence[str]) -> int:
             "with `megatron-det golden compare`."
         )
     loaded = [_load(folder) for folder in find_cases(args.cases)]
-    options = {
-        name: getattr(args, name) for name in ("script", "golden", "nproc", "update", "require_goldens")
-    }
+    if args.golden is not None and not args.update and not os.path.exists(args.golden):
+        raise InputError(
+            f"--golden {args.golden} does not exist. Check the path, or pass --update to write it."
+        )
     outcomes = []
-    with Runner(**options) as runner:
+    with Runner(script=args.script, golden=args.golden, nproc=args.nproc) as runner:
         runner.check_sharing([case for case in loaded if isinstance(case, Case)])
         for case in loaded:
-            outcomes.append(runner.run(case) if isinstance(case, Case) else case)
+            if isinstance(case, Case):
+                outcomes.append(runner.run(case, update=args.update, require_goldens=args.require_goldens))
+            else:
+                outcomes.append(case)
             if not args.json:
                 print(outcomes[-1], flush=True)
     counts = collections.Counter(outcome.verdict for outcome in outcomes)

@@ -38,8 +38,8 @@ class Outcome:
 
     def require(self, comparison: GoldenComparison) -> bool:
         self.comparisons.append(comparison)
-        brief = [comparison.verdict, *comparison.notes]
-        self.lines += brief if comparison.holds else str(comparison).splitlines()
+        lines = [comparison.verdict, *comparison.notes] if comparison.holds else str(comparison).splitlines()
+        self.lines += [lines[0][0].upper() + lines[0][1:], *lines[1:]]
         return comparison.holds
 
     def to_json(self) -> dict[str, Any]:
@@ -65,21 +65,15 @@ class Runner:
         script: str | None = None,
         golden: str | os.PathLike[str] | None = None,
         nproc: int | None = None,
-        update: bool = False,
-        require_goldens: bool = False,
     ) -> None:
         if script is not None and not os.path.isfile(script):
             raise InputError(f"There is no script {script}. Check the path.")
-        if golden is not None and not update and not os.path.exists(golden):
-            raise InputError(
-                f"--golden {golden} does not exist. Check the path, or pass --update to write it."
-            )
         self._script = script and os.path.abspath(script)
         self._golden = None if golden is None else Path(golden)
-        self._nproc, self._update, self._require_goldens = nproc, update, require_goldens
+        self._nproc = nproc
         self._launcher = Launcher(self._script)
-        # What stands in for a golden file that this platform lacks, or that has just been rewritten.
-        self._first_to_run: dict[Path, Metrics] = {}
+        # Cases that share a golden file must agree even where it is absent, or being rewritten.
+        self._first_to_run: dict[Path, tuple[Path, Metrics]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -103,13 +97,13 @@ class Runner:
                     "Run one at a time, or give --golden a folder and each case a name of its own."
                 )
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: Case, *, update: bool = False, require_goldens: bool = False) -> Outcome:
         """The launches' folder is kept, and named, if the case fails."""
         outcome = Outcome(case.name, lines=list(case.notes))
         folder = Path(tempfile.mkdtemp(prefix="megatron-det-"))
         keep = False
         try:
-            outcome.verdict = self._judge(case, folder, outcome)
+            outcome.verdict = self._judge(case, folder, outcome, update, require_goldens)
             keep = not outcome.passed
         except (InputError, TrainingFailed) as error:
             keep = isinstance(error, TrainingFailed)
@@ -122,7 +116,7 @@ class Runner:
                 shutil.rmtree(folder, ignore_errors=True)
         return outcome
 
-    def _judge(self, case: Case, folder: Path, outcome: Outcome) -> str:
+    def _judge(self, case: Case, folder: Path, outcome: Outcome, update: bool, require_goldens: bool) -> str:
         first = Plan.of(case, folder / "first", self._nproc)
         resumed = (
             Plan.of(case, folder / "resumed", self._nproc, resuming=first) if case.resumed_args else None
@@ -131,7 +125,7 @@ class Runner:
             for plan in filter(None, (first, resumed)):
                 plan.check_for_built_in_trainer()
         place = self.golden_place(case)
-        if place.is_file() and not self._update:
+        if place.is_file() and not update:
             load_golden(place)  # refuse before training
         opt_out = opted_out_by(first.environment)
         if opt_out:
@@ -164,25 +158,23 @@ class Runner:
                 return FAILED
 
         path = place if _is_one_file(place) else place / f"{trained.platform}.json"
-        if path.exists() and not self._update:
+        if path.exists() and not update:
             return outcome.comparisons[-1].precision if agree(load_golden(path), actual) else FAILED
-        if not self._update:
+        if not update:
             outcome.lines.append(f"There are no golden values for this platform: {path} does not exist.")
-            if self._require_goldens:
+            if require_goldens:
                 outcome.lines.append("Record them with --update.")
                 return FAILED
         if not agree(
             actual, Plan.of(case, folder / "second", self._nproc).train(self._launcher, again=True).metrics
         ):
             return FAILED
-        if path in self._first_to_run:
-            if not agree(self._first_to_run[path], actual):
-                return FAILED
-        else:
-            self._first_to_run[path] = dataclasses.replace(actual, source=f"the run of {case.name}")
-            if self._update:
-                return _rewrite(path, actual, outcome, approximate=bool(opt_out))
-        return UNCHANGED if self._update else _near_another_platform(place, case, trained, outcome)
+        owner, shared = self._first_to_run.setdefault(path, (case.folder, actual))
+        if owner != case.folder and not agree(dataclasses.replace(shared, source=owner.name), actual):
+            return FAILED
+        if not update:
+            return _near_another_platform(place, case, trained, outcome)
+        return _rewrite(path, actual, outcome, approximate=bool(opt_out))
 
 
 def _is_one_file(path: Path) -> bool:

@@ -66,12 +66,13 @@ class Plan:
             del flags["--load"]  # nothing is there before the first launch
         if resuming:
             flags["--load"] = [str(load)]
-        elif case.resumed_args is not None:
-            if "--save-interval" not in flags:
+        if case.resumed_args is not None:
+            if "--save-interval" in flags:
+                flags["--save"] = []
+            elif not resuming:
                 raise InputError(
                     f"{case.path}: {config.RESUME} needs --save-interval, at half of the steps. Add it."
                 )
-            flags["--save"] = []
         flags |= {flag: [str(path)] for flag, path in outputs.items() if flag in flags}
         ranks = str(nproc or environment.get(config.RANKS) or os.environ.get(config.RANKS) or _DEFAULT_RANKS)
         if not re.fullmatch(r"[1-9][0-9]{0,3}", ranks):

@@ -1,0 +1,15 @@
+# Three replicas: the fewest whose sum depends on its order.
+ENV_VARS:
+  GPUS_PER_NODE: 3
+MODEL_ARGS:
+  --num-layers: 2
+  --hidden-size: 32
+  --num-attention-heads: 4
+  --seq-length: 16
+  --micro-batch-size: 2
+  --global-batch-size: 6
+  --train-iters: 20
+  --lr: 1.0e-3
+  --data-path: ${CASE_PATH}/../../corpus.txt
+  --deterministic-collectives: true
+TEST_TYPE: regular
