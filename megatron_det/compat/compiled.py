@@ -7,7 +7,10 @@ from torch._dynamo import convert_frame, utils
 
 
 def is_compiled(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
+    """`torch.compiler.disable` leaves the same mark as `torch.compile`, and one more."""
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(
+        function, "_torchdynamo_disable", False
+    )
 
 
 def start_afresh() -> None:

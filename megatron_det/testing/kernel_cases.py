@@ -50,9 +50,16 @@ def why_not(case: Case, mode: Mode) -> str:
             else "launches no Triton kernel"
         )
     for package in (*case.needs, *["triton"] * case.triton):
-        if not (probes.apex_version() if package == "apex" else importlib.util.find_spec(package)):
+        if not _is_present(package):
             return f"needs {package}"
     return "" if signatures.is_installed(case) else f"not in megatron-core {probes.megatron_version()}"
+
+
+def _is_present(package: str) -> bool:
+    try:
+        return bool(probes.apex_version() if package == "apex" else importlib.util.find_spec(package))
+    except ModuleNotFoundError:  # the parent of a dotted name
+        return False
 
 
 def replay(case: Case, mode: Mode, runs: int) -> Result:

@@ -86,7 +86,15 @@ file.gpu(
     needs=NEEDS_TE,
     label="router",
 )
-file.exempt("TEFusedResidualRMSNorm TELMHeadColumnParallelLinear", NO_CASE)
+file.gpu(
+    "TEFusedResidualRMSNorm",
+    *(config(normalization="RMSNorm", fused_residual_rmsnorm=True), H),
+    kwargs={"has_residual": True},
+    forward=_INPUT,
+    via="TENorm",
+    needs=NEEDS_TE,
+)
+file.exempt("TELMHeadColumnParallelLinear", NO_CASE)
 file.exempt("TECudaRNGStatesTracker TEDelayedScaling", "It holds state or settings, and launches nothing.")
 file.exempt(f"{TE}_torch", NO_KERNEL)
 
@@ -114,7 +122,9 @@ for recipe in ("tensorwise", "delayed"):
         label=recipe,
     )
 FAMILY.file("fp8_utils.py").describe(TE, hardware="GPU with FP8")
-FAMILY.file("fp4_utils.py").exempt(TE, "The module suite replays the NVFP4 recipe.", hardware="GPU with FP4")
+FAMILY.file("fp4_utils.py").exempt(
+    TE, "Its test is the module suite's NVFP4 row, which skips without FP4.", hardware="GPU with FP4"
+)
 
 FAMILY.file("models/audio/nemo_rope_transformer_encoder.py").covered(TE, _ATTENTION)
 file = FAMILY.file("models/audio/nemo_transformer_encoder.py")

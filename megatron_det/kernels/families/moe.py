@@ -5,7 +5,6 @@ from typing import Any
 from megatron_det.kernels.entry import Family
 from megatron_det.kernels.families.common import (
     INFERENCE,
-    MOVES_DATA,
     NO_CASE,
     NO_KERNEL,
     SEVERAL_GPUS,
@@ -145,7 +144,23 @@ file.triton(
     "tree_combine_topk_forward", _ROWS, _CHOICES, 0, _EXPERTS, 2, integers(T), zeros(T, H), interpret=False
 )
 
-FAMILY.file("transformer/moe/paged_stash.py").exempt("PagedTensor", MOVES_DATA)
+
+def _stashed(paged_tensor: Any) -> Callable[..., Any]:
+    def run(x: Any, count: Any, flags: Any) -> Any:
+        tokens, hidden = x.shape
+        stash = load(f"{_MOE}.paged_stash:PagedStashBuffer")(tokens, hidden, 8, x.device, *flags, x.dtype)
+        paged = paged_tensor(x, count, max_num_tokens=tokens, hidden_size=hidden, page_size=8)
+        paged.offload_to_stash(stash)
+        paged._tensor = x.new_zeros(x.shape)
+        paged.reload_from_stash(stash)
+        return paged._tensor
+
+    return run
+
+
+FAMILY.file("transformer/moe/paged_stash.py").triton(
+    "PagedTensor", X, integers(T, dtype="int64"), zeros(2, 1, dtype="int64"), adapt=_stashed
+)
 FAMILY.file("transformer/moe/moe_layer.py").exempt(f"{TE} flashinfer", NO_KERNEL)
 FAMILY.file("transformer/moe/moe_utils.py").exempt(TE, NO_KERNEL)
 for path, names in (

@@ -67,11 +67,20 @@ for library, needs, optimizers, applier, kernels in (
 
 FAMILY.file("optimizer/optimizer_config.py").exempt(TE, NO_KERNEL)
 _EMERGING = "emerging_optimizers"
-for path, names in (
-    ("optimizer/__init__", _EMERGING),
-    ("optimizer/emerging_optimizers", f"{_EMERGING} TensorParallelMuon TensorParallelAdaptiveMuon"),
-    ("optimizer/layer_sharded_muon", _EMERGING),
-    ("optimizer/muon", f"{_EMERGING} TensorParallelMuon"),
-    ("distributed/fsdp/src/megatron_fsdp/experimental/muon", f"{_EMERGING} FsdpMuon"),
+FAMILY.file("optimizer/__init__.py").exempt(_EMERGING, NO_CASE)
+_NEWTON_SCHULZ = FAMILY.file("optimizer/layer_sharded_muon.py").gpu(
+    _EMERGING,
+    fp32(T, H),
+    kwargs={"steps": 5, "coefficient_type": "quintic"},
+    via=f"{_EMERGING}.orthogonalized_optimizers.muon_utils:newton_schulz",
+    needs=(_EMERGING,),
+)
+for path, wrappers in (
+    ("optimizer/emerging_optimizers", "TensorParallelMuon TensorParallelAdaptiveMuon"),
+    ("optimizer/muon", "TensorParallelMuon"),
+    ("distributed/fsdp/src/megatron_fsdp/experimental/muon", "FsdpMuon"),
 ):
-    FAMILY.file(f"{path}.py").exempt(names, NO_CASE)
+    file = FAMILY.file(f"{path}.py")
+    file.covered(_EMERGING, _NEWTON_SCHULZ)
+    file.describe(_EMERGING, note="The case is Muon's orthogonalisation.")
+    file.exempt(wrappers, NO_CASE)

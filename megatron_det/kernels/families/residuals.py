@@ -1,5 +1,5 @@
 from megatron_det.kernels.entry import Family
-from megatron_det.kernels.families.common import NO_CASE, PINNED, H, T, X
+from megatron_det.kernels.families.common import PINNED, H, T, X
 from megatron_det.kernels.inputs import bare, fp32, normal
 
 FAMILY = Family("residuals", "Hyper-connections and other mixing of several residual streams.")
@@ -36,17 +36,8 @@ file.cpu("learned_output_contract", _FLAT, fp32(_N, _N * H).grad, fp32(_N).grad,
 
 file = FAMILY.file("fusions/fused_mhc_kernels.py")
 file.cpu("_torch_h_post_bda_bwd", _STREAMS, *_WRITE_BACK)
-file.cpu(
-    "_torch_proj_rms_compute_h",
-    X.grad,
-    fp32(_MIXES, H).grad,
-    _ALPHA,
-    _ALPHA,
-    _ALPHA,
-    fp32(_MIXES).grad,
-    _N,
-    1e-6,
-)
+_PROJECTION = X.grad, fp32(_MIXES, H).grad, _ALPHA, _ALPHA, _ALPHA, fp32(_MIXES).grad, _N, 1e-6
+file.cpu("_torch_proj_rms_compute_h", *_PROJECTION)
 _TRITON = {"backend": "triton"}
 file.triton("fused_sinkhorn TritonFusedSinkhorn", _MATRIX, 3, kwargs=_TRITON)
 file.triton("FusedHAggregate", _STREAMS, _GATES, via="fused_h_aggregate", kwargs=_TRITON)
@@ -55,7 +46,10 @@ file.describe(
     "fused_sinkhorn TritonFusedSinkhorn FusedHAggregate FusedHPostBDA",
     note=f"The Triton backend only. {PINNED}",
 )
-file.exempt("CutileHAggregate CutileProjRmsComputeH CutileSinkhornKnopp", NO_CASE, hardware="GPU, cuTile")
+_CUTILE = {"kwargs": {"backend": "cutile"}, "needs": ("cuda.tile",)}
+file.gpu("CutileSinkhornKnopp", _MATRIX, 3, via="fused_sinkhorn", **_CUTILE)
+file.gpu("CutileHAggregate", _STREAMS, _GATES, via="CutileHAggregate.apply", needs=("cuda.tile",))
+file.gpu("CutileProjRmsComputeH", *_PROJECTION, via="fused_proj_rms_compute_h", **_CUTILE)
 file.exempt("_mhc_backend_selection log_fused_mhc_backend_once", "It names the backends, and launches none.")
 
 # Below 256 tokens, training takes torch's path.

@@ -27,7 +27,9 @@ _KDA, _CHANNELS = bare(f"{_PACKAGE}.kda:KimiDeltaAttention", **_LAYER), normal(1
 
 file = FAMILY.file("ssm/gated_delta_net.py")
 file.cpu("GatedDeltaNet._apply_gated_norm", _GDN, _VALUES, _VALUES)
-file.refused("fla causal_conv1d", *_FUSED)
+file.refused("causal_conv1d", *_FUSED)
+file.gpu("fla", _VALUES, via="fla.modules.l2norm:l2norm", needs=("fla",))
+file.describe("fla", note="In deterministic mode, the layer takes only its `l2norm`.")
 
 file = FAMILY.file("ssm/gated_delta_net/common.py")
 file.cpu("_GDNBase._apply_gated_norm", _GDN, _VALUES, _VALUES)
@@ -117,7 +119,15 @@ file = FAMILY.file("ssm/gated_delta_product.py")
 file.covered("causal_conv1d", _CONVOLUTION)
 file.covered("mamba_ssm", _NORM)
 file.gpu("ExtendedRMSNorm", _WIDTH, forward=(_CHANNELS, _CHANNELS), needs=("mamba_ssm",))
-file.exempt("fla gdp_attn", NO_CASE)
+_TWICE = normal(1, T * 2, _HEADS, _DIM).grad
+file.gpu(
+    "fla",
+    *(_VALUES, _TWICE, _TWICE, (uniform(1, T, _HEADS) * -1).grad, uniform(1, T * 2, _HEADS, dtype=None).grad),
+    kwargs={"num_householder": 2, "use_qk_l2norm_in_kernel": True},
+    via="fla.ops.gated_delta_product:chunk_gated_delta_product",
+    needs=("fla",),
+)
+file.exempt("gdp_attn", NO_CASE)
 FAMILY.file("ssm/ops/mamba2/cudnn_ssd.py").exempt("causal_conv1d cudnn", NO_CASE)
 FAMILY.file("ssm/context_parallel/gdp.py").exempt("fla", SEVERAL_GPUS, hardware="several GPUs")
 FAMILY.file("ssm/context_parallel/gdp_cutedsl.py").exempt("gdp_attn", SEVERAL_GPUS, hardware="several GPUs")

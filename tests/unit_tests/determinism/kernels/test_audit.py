@@ -85,7 +85,7 @@ def on_each_rank(folder):
         if name == "registered":
             (folder / f"draft-{rank}").write_text(MANIFEST)
             (folder / f"draft-{rank}").replace(folder / "kernels.toml")
-        seen[name] = audited(lambda: mine.twice(mine.fused(x.detach())) if rank == 1 else None)
+        seen[name] = audited(lambda: torch.ops.mine.twice(mine.fused(x.detach())) if rank == 1 else None)
     return seen
 
 
