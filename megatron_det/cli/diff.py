@@ -8,7 +8,7 @@ from megatron_det.cli.output import print_json
 from megatron_det.records.compare import Comparison
 from megatron_det.records.report import write_report
 from megatron_det.records.run import load_run
-from megatron_det.records.trace.diagnosis import compare_with_traces
+from megatron_det.records.trace import compare_with_traces
 
 
 def main(argv: Sequence[str]) -> int:

@@ -15,7 +15,7 @@ from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.records.compare import Comparison
 from megatron_det.records.run import load_run
-from megatron_det.records.trace.diagnosis import compare_with_traces
+from megatron_det.records.trace import compare_with_traces
 from megatron_det.training import arguments, launch, verify
 
 

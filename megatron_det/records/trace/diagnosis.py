@@ -1,27 +1,17 @@
 """Comparing two runs' traces."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from megatron_det.guarantee import Guarantee
-from megatron_det.records.compare import Comparison, compare_runs, describe_steps, line_differences
-from megatron_det.records.run import Run
+from megatron_det.records.compare import Comparison, describe_steps, line_differences
 from megatron_det.records.trace import spread
 from megatron_det.records.trace.matching import Columns, Match, Side, match
 from megatron_det.records.trace.origin import Context, Origin, explain
 from megatron_det.records.trace.reader import LaunchTrace, RankTrace, RunTrace, Vocabulary
 from megatron_det.records.trace.search import first_differences
-
-
-def compare_with_traces(a: Run, b: Run) -> Comparison:
-    """`compare_runs`, and the diagnosis if both runs were traced."""
-    comparison = compare_runs(a, b)
-    if not all(any(launch.get("trace") for launch in run.launches) for run in (a, b)):
-        return comparison
-    return dataclasses.replace(comparison, trace=Diagnosis(comparison))
 
 
 class Diagnosis:
@@ -126,14 +116,15 @@ class Diagnosis:
         runs = self._comparison.a, self._comparison.b
         for found in self._matches(skip_equal=True):
             if findings := first_differences(found):
-                step = found.step
+                step, launch = found.step, runs[1].launch_at(found.step)
                 context = Context(
                     ranks=max(trace.steps[step].size for trace in (self._a, self._b)),
                     follows_an_equal_step=step - 1 in self.steps,
                     metrics=[
                         each.metric for each in line_differences(step, *(run.steps[step] for run in runs))
                     ],
-                    guarantee=str(runs[1].launch_at(step).get("guarantee")),
+                    guarantee=str(launch.get("guarantee")),
+                    on_cpu=(launch.get("platform") or {}).get("device") == "cpu",
                 )
                 return explain(found, findings, context)
         return None

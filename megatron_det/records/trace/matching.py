@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from megatron_det.records.trace.reader import RankTrace
 
 UNPAIRED = -1
 _MASK = 2**64 - 1
+_BATCH = 2**15
 
 
 class Columns:
@@ -60,28 +61,32 @@ class Side:
     def file_number(self, index: int) -> int:
         return int(np.searchsorted(self.bounds, index, side="right")) - 1
 
-    def span(self, number: int) -> slice:
-        return slice(int(self.bounds[number]), int(self.bounds[number + 1]))
-
-    def each(self, value_of: Callable[[RankTrace], int]) -> np.ndarray:
-        """A value of its rank's, for each event."""
-        return np.repeat(np.array([value_of(file) for file in self.files]), np.diff(self.bounds))
+    def span(self, number: int, count: int = 1) -> slice:
+        """The events of `count` files, from this one on."""
+        return slice(int(self.bounds[number]), int(self.bounds[number + count]))
 
     def global_microbatch(self, index: int) -> int | None:
         """As Megatron's sampler deals them. For other models, the count of calls on this rank."""
         replica, replicas = self.files[self.file_number(index)].place.get("dp", (0, 1))
         return None if self.microbatch[index] < 0 else int(self.microbatch[index]) * replicas + replica
 
-    def keys(self, same_layout: bool) -> np.ndarray:
-        columns, rank = self.columns, self.each(lambda file: file.rank)
-        occurrence = _occurrences(_mix(rank, self.label, self.microbatch))
-        identity = columns.identity[self.label]
+    def keys(self, files: range, same_layout: bool) -> np.ndarray:
+        """A hash of what each event of those files is: equal for its counterpart in the other run."""
+
+        def each(value_of: Callable[[RankTrace], int]) -> np.ndarray:
+            values = np.array([value_of(self.files[number]) for number in files])
+            return np.repeat(values, np.diff(self.bounds[files.start : files.stop + 1]))
+
+        columns, span = self.columns, self.span(files.start, len(files))
+        label, microbatch, rank = self.label[span], self.microbatch[span], each(lambda file: file.rank)
+        identity, occurrence = columns.identity[label], _occurrences(_mix(rank, label, microbatch))
         if same_layout:
-            return _mix(identity, occurrence, self.microbatch, rank, columns.stage[self.label])
-        microbatch = self.microbatch * self.each(lambda file: file.place["dp"][1])
-        microbatch += self.each(lambda file: file.place["dp"][0])
-        share = self.each(lambda file: file.place["tp"][0] << 31 | file.place["cp"][0])
-        is_state = columns.is_piece[self.label]  # the same on every replica
+            return _mix(identity, occurrence, microbatch, rank, columns.stage[label])
+        microbatch = microbatch * each(lambda file: file.place["dp"][1]) + each(
+            lambda file: file.place["dp"][0]
+        )
+        share = each(lambda file: file.place["tp"][0] << 31 | file.place["cp"][0])
+        is_state = columns.is_piece[label]  # the same on every replica
         return _mix(identity, occurrence, np.where(is_state, 0, microbatch), np.where(is_state, 0, share))
 
 
@@ -101,14 +106,9 @@ def match(step: int, a: Side, b: Side, *, same_layout: bool, complete: bool) -> 
     usable = [columns.portable[side.label] | same_layout for side in (a, b)]
     if same_layout:
         _leave_out_regrouped_collectives(step, a, b, usable)
-    keys = a.keys(same_layout), b.keys(same_layout)
-    for side, other, ours, theirs, mine, their in (
-        (a, b, *keys, *usable),
-        (b, a, *keys[::-1], *usable[::-1]),
-    ):
-        side.partner = np.where(mine, _find(ours, theirs, their), UNPAIRED)
-        side.compared = side.partner != UNPAIRED
-        side.differs[side.compared] = side.digest[side.compared] != other.digest[side.partner[side.compared]]
+    for files in _batches(b) if same_layout else [None]:
+        ranges = [files or range(len(side.files)) for side in (a, b)]
+        _pair((a, b), ranges, usable, same_layout)
 
     # On another layout, several events of `a` may have one partner. It differs if it does from any.
     repeated = np.flatnonzero(a.differs)
@@ -123,6 +123,33 @@ def match(step: int, a: Side, b: Side, *, same_layout: bool, complete: bool) -> 
             side.differs |= alone
             side.compared |= alone
     return Match(step, a, b, complete)
+
+
+def _batches(side: Side) -> Iterator[range]:
+    """On one layout a rank pairs with itself. A few at a time stay in cache, which keeps the time linear."""
+    start = 0
+    for stop in range(1, len(side.files) + 1):
+        if stop == len(side.files) or side.bounds[stop] - side.bounds[start] >= _BATCH:
+            yield range(start, stop)
+            start = stop
+
+
+def _pair(sides: tuple[Side, Side], files: list[range], usable: list[np.ndarray], same_layout: bool) -> None:
+    """Give each usable event of those files the first of the other side that has its key."""
+    ordered = []
+    for side, numbers, mine in zip(sides, files, usable, strict=True):
+        span = side.span(numbers.start, len(numbers))
+        indices = np.flatnonzero(mine[span])
+        keys = side.keys(numbers, same_layout)[indices]
+        order = np.argsort(keys, kind="stable")
+        ordered.append((side, keys[order], span.start + indices[order]))
+    for (side, keys, indices), (other, their_keys, theirs) in (ordered, ordered[::-1]):
+        if len(theirs):
+            places = np.searchsorted(their_keys, keys).clip(max=len(theirs) - 1)
+            found = their_keys[places] == keys
+            indices, partners = indices[found], theirs[places[found]]
+            side.partner[indices], side.compared[indices] = partners, True
+            side.differs[indices] = side.digest[indices] != other.digest[partners]
 
 
 def _leave_out_regrouped_collectives(step: int, a: Side, b: Side, usable: list[np.ndarray]) -> None:
@@ -197,13 +224,3 @@ def _occurrences(keys: np.ndarray) -> np.ndarray:
     counts = np.empty_like(places)
     counts[order] = places - np.maximum.accumulate(starts)
     return counts
-
-
-def _find(keys: np.ndarray, among: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    """The index of each key's first usable occurrence."""
-    indices = np.flatnonzero(usable)
-    if not len(indices):
-        return np.full(len(keys), UNPAIRED)
-    indices = indices[np.argsort(among[indices], kind="stable")]
-    found = indices[np.searchsorted(among[indices], keys).clip(max=len(indices) - 1)]
-    return np.where(among[found] == keys, found, UNPAIRED)

@@ -1,6 +1,7 @@
 """Saying what a first difference means: whose work it was, what kind of cause that is, and what to try."""
 
 import dataclasses
+import re
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ _PHASES = {
     Kind.END: "optimizer",
 }
 _ENTRY = (Kind.CALL, Kind.DATA, Kind.INPUT)
+_BACKWARD = re.compile("back|bwd|grad", re.IGNORECASE)
 _LISTED = 3
 
 
@@ -86,6 +88,7 @@ class Context:
     metrics: list[str]
     """Those that differ."""
     guarantee: str
+    on_cpu: bool
 
     def has(self, level: Guarantee) -> bool:
         return any(each.label == self.guarantee and each >= level for each in Guarantee)
@@ -143,8 +146,11 @@ def explain(found: Match, findings: list[Finding], context: Context) -> Origin:
                 advice.insert(
                     0, "If this module communicates, rerun with --deterministic-collectives to see inside."
                 )
-        kernels = _manifest_entries(reading.module, first.side)
-        evidence += [f"Manifest: {k['id']}, {k['status']}. {k['remark']}".strip() for k in kernels[:_LISTED]]
+        kernels = _manifest_entries(reading.module, first, context)
+        evidence += [
+            f"In the manifest for this class: {k['id']}, {k['status']}. {k['remark']}".strip()
+            for k in kernels[:_LISTED]
+        ]
 
     phase = _PHASES.get(Kind(label.kind), "backward" if label.kind >= Kind.LOSS_GRADIENT else "forward")
     where = (
@@ -210,7 +216,7 @@ def _read_arrival(first: Finding, found: Match, context: Context) -> _Reading:
             else label.module
         )
         return _across_ranks(module, summary, found, context)
-    summary = f"{_name(label.module).capitalize()} received other bits than any traced stage sent."
+    summary = "It received other bits than any traced stage sent."
     reading = _across_ranks(label.module, summary, found, context)
     advice = "Check that the schedule waits for each transfer before it reuses the buffer, and then the link."
     return dataclasses.replace(reading, advice=advice) if found.complete else reading
@@ -310,15 +316,21 @@ def _caller(module: str, side: Side) -> str:
     return module
 
 
-def _manifest_entries(module: str, side: Side) -> list[dict[str, str]]:
+def _manifest_entries(module: str, first: Finding, context: Context) -> list[dict[str, str]]:
+    """The manifest's kernels that the module's class can have run, on this device and in this direction."""
     from megatron_det.kernels import manifest
 
+    side = first.side
     numbers = np.unique(side.label)
     labels = (side.columns.labels[number] for number in numbers[side.columns.kind[numbers] == Kind.CALL])
     kind = next((label.type for label in labels if label.module == module), "")
+    if not kind or first.label.kind == Kind.HOOKED_GRADIENT:
+        return []
     return [
         {"id": entry.id, "status": str(manifest.status(entry)), "remark": manifest.remark(entry)}
-        for entry in (manifest.lookup(kind) if kind else ())
+        for entry in manifest.lookup(kind)
+        if not (context.on_cpu and "CPU" not in entry.needs)
+        and not (first.label.kind < Kind.LOSS_GRADIENT and _BACKWARD.search(entry.name))
     ]
 
 

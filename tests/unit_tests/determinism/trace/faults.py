@@ -4,7 +4,7 @@ import torch
 
 from megatron_det.compat.parameters import global_modules
 from megatron_det.records.run import load_run
-from megatron_det.records.trace.diagnosis import compare_with_traces
+from megatron_det.records.trace import compare_with_traces
 
 
 def compare(a, b):
