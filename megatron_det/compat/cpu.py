@@ -126,7 +126,7 @@ def _map_random_state(patches: Patches) -> None:
     patches.set(torch.cuda, "default_generators", (generator,))
     lazy_call = torch.cuda._lazy_call
 
-    def call_now(callback: Callable[[], None], **kwargs: Any) -> None:
+    def call_now(callback: Callable[[], Any], **kwargs: Any) -> Any:
         return callback() if called_from_megatron() else lazy_call(callback, **kwargs)
 
     patches.set(torch.cuda, "_lazy_call", call_now)

@@ -59,7 +59,7 @@ def _filling(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
         if torch.compiler.is_compiling() or not _in_force or kwargs.get("out") is not None:
             return tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
-            tensor.untyped_storage().fill_(_in_force[-1])
+            tensor.untyped_storage().fill_(_in_force[-1])  # type: ignore[attr-defined]
         return tensor
 
     return make
