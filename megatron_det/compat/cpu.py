@@ -131,6 +131,17 @@ def _map_random_state(patches: Patches) -> None:
 
     patches.set(torch.cuda, "_lazy_call", call_now)
 
+    # A loader with no generator draws its seed from the dropout stream, and a resume is then one draw off.
+    create_loader = torch.utils.data.DataLoader.__init__
+
+    @functools.wraps(create_loader)
+    def with_own_generator(self: Any, *args: Any, **kwargs: Any) -> None:
+        create_loader(self, *args, **kwargs)
+        if self.generator is None and called_from_megatron():
+            self.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+    patches.set(torch.utils.data.DataLoader, "__init__", with_own_generator)
+
 
 class _Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -143,6 +143,16 @@ def test_the_fsdp2_wrapper_takes_force_all_reduce():
         Wrapper.__base__.finish_grad_sync(None, force_all_reduce=False)
 
 
+@on_the_cpu
+@pytest.mark.parametrize(("caller", "draws"), [("megatron.training.datasets", False), ("another", True)])
+def test_megatrons_data_loaders_leave_the_dropout_stream_alone(caller, draws):
+    stack.prepare()
+    loader = eval("torch.utils.data.DataLoader([1])", {"torch": torch, "__name__": caller})
+    before = torch.get_rng_state()
+    iter(loader)
+    assert torch.equal(torch.get_rng_state(), before) != draws
+
+
 LATE = """
 from megatron.core.fusions import fused_bias_gelu as gelu
 from megatron.core import tensor_parallel
