@@ -4,6 +4,7 @@ Determinism is a property of a process: cuBLAS, NCCL and Transformer Engine read
 variant has processes of its own, and default mode's never see a setting of ours.
 """
 
+import ctypes
 import datetime
 import gc
 import json
@@ -22,6 +23,7 @@ from megatron_det.training.local_ranks import RankFailure, start_ranks
 
 # A job waits for all the others' turns. A rank that fails is noticed by the launcher, not by this.
 _PATIENCE = datetime.timedelta(hours=1)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 Samples = dict[str, list[list[dict[str, Any]]]]
 """What `measure` returned, by recipe, variant and rank."""
@@ -91,7 +93,7 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
 
     from megatron_det.training.bench.measure import measure
 
-    gc.freeze()  # A full collection over the imported modules would add a random pause to some step.
+    _steady_the_process()
     turns, samples = Turns(ours, job, len(plan.variants), plan.ranks), {}
     for recipe, flags in plan.recipes.items():
         samples[recipe] = measure(
@@ -105,3 +107,14 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
         for j in range(len(plan.variants))
     ]
     return {recipe: [[each[recipe] for each in ranks] for ranks in jobs] for recipe in plan.recipes}
+
+
+def _steady_the_process() -> None:
+    """Remove, from every variant, two costs that fall on a process by chance."""
+    # A full collection over the imported modules is a long pause.
+    gc.freeze()
+    # How much freed memory glibc hands back, to be faulted in again, depends on where the heap's blocks happen
+    # to lie. That moves a process's every step by up to 10% on the CPU, so no number of rounds averages it out.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_MAX, 0)
