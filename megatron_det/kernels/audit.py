@@ -11,10 +11,9 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING
 
-from megatron_det.files import read_text
 from megatron_det.kernels import manifest, user_manifest
 from megatron_det.kernels.entry import TORCH, Entry, Status
-from megatron_det.kernels.scan import LIBRARIES, Kernel, Kind, scan
+from megatron_det.kernels.scan import LIBRARIES, Kernel, Kind, read_source, scan
 from megatron_det.kernels.syntax import module_name
 
 if TYPE_CHECKING:
@@ -148,7 +147,7 @@ class _Files:
 
 def _kernels(activity: "Activity") -> Iterator[tuple[Dispatched, int]]:
     files = _Files(activity)
-    kernels = scan({source: read_text(path) for source, path in files.paths.items()})
+    kernels = scan({source: read_source(path) for source, path in files.paths.items()})
     counts = {kernel: count for kernel in kernels if (count := files.count(kernel))}
     for (path, code), count in activity.launches.items():
         name = files.full_name(path, code)

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from megatron_det.compat import probes
 from megatron_det.errors import InputError
-from megatron_det.files import read_text
 from megatron_det.kernels import installed, manifest, records, signatures, user_manifest
 from megatron_det.kernels.entry import TORCH, Entry
 from megatron_det.kernels.history import Base, NoBase
-from megatron_det.kernels.scan import Kernel, read_sources, scan
+from megatron_det.kernels.scan import Kernel, read_source, read_sources, scan
 from megatron_det.kernels.syntax import Module, digest
 
 Key = tuple[str, str]
@@ -172,7 +171,7 @@ def _test_digest(text: str | None, test: str) -> str | None:
 
 def _read_test(root: Path, test: str) -> str | None:
     path = root / test.partition("::")[0]
-    return _test_digest(read_text(path) if path.is_file() else None, test)
+    return _test_digest(read_source(path) if path.is_file() else None, test)
 
 
 def _find_missing_tests(report: Report, root: Path, entries: Sequence[Entry]) -> None:

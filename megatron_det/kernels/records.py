@@ -68,7 +68,7 @@ def record_gpu_run(report: Mapping[str, Any]) -> tuple[int, int]:
         outcomes = {case["id"]: (case["outcome"], case.get("digest", "")) for case in report["cases"]}
     except (KeyError, TypeError) as error:
         raise InputError(f"This is not a report of `kernels replay --json`: it lacks {error}.") from None
-    before = next((run["passed"] for run in gpu_runs() if run["platform"] == platform), {})
+    before: dict[str, str] = next((run["passed"] for run in gpu_runs() if run["platform"] == platform), {})
     passed = {case: digest for case, (outcome, digest) in outcomes.items() if outcome == "same"}
     lost = {case for case in before if outcomes.get(case, ("skipped",))[0] not in ("same", "skipped")}
     kept = {case: digest for case, digest in sorted({**before, **passed}.items()) if case not in lost}

@@ -57,6 +57,16 @@ _MARKERS = re.compile(
 _GLOBAL = re.compile(r"__global__(?:\s+|__launch_bounds__\s*\([^)]*\)|static|inline|void)+(\w+)\s*\(")
 
 
+def read_source(path: str | Path) -> str:
+    """A comment in a legacy encoding is no reason to refuse a file: names and syntax read the same."""
+    try:
+        return read_text(path)
+    except InputError:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise
+        return Path(path).read_text(encoding="latin-1")
+
+
 def read_sources(root: Path, paths: Iterable[Path]) -> dict[str, str]:
     """The source files in `paths`, by their place relative to `root`."""
     files = []
@@ -68,7 +78,7 @@ def read_sources(root: Path, paths: Iterable[Path]) -> dict[str, str]:
             folders[:] = [n for n in folders if n[0] != "." and not Path(folder, n, "pyvenv.cfg").exists()]
             files += [Path(folder, name) for name in names if not name.startswith(".")]
     return {
-        Path(os.path.relpath(file, root)).as_posix(): read_text(file)
+        Path(os.path.relpath(file, root)).as_posix(): read_source(file)
         for file in sorted(files)
         if file.suffix in (".py", *NATIVE_SUFFIXES)
     }

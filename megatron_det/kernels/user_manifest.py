@@ -33,7 +33,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
         document = tomllib.loads(read_text(path, limit=2**24))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := document.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InputError(
             f"{path} has format_version {version!r}, and this megatron-det reads {FORMAT_VERSION}."
         )

@@ -34,7 +34,12 @@ class _Worker:
     def replay(self, case: Case, seconds: float) -> Result | None:
         """None if the time ran out."""
         late = threading.Event()
-        timer = threading.Timer(seconds, lambda: (late.set(), self.process.kill()))
+
+        def give_up() -> None:
+            late.set()
+            self.process.kill()
+
+        timer = threading.Timer(seconds, give_up)
         timer.start()
         try:
             with contextlib.suppress(BrokenPipeError):

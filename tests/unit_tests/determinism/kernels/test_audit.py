@@ -1,8 +1,9 @@
 import contextlib
-import importlib
+import importlib.util
 import io
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +126,32 @@ def test_a_users_manifest_registers_their_kernels(job):
     assert "in your manifest   my_kernels:fused" in listing and not error
 
 
+def run_the_example(folder, flags):
+    from megatron_det.training import script
+
+    argv = [
+        "--deterministic-mode",
+        "--train-iters",
+        "2",
+        "--num-layers",
+        "1",
+        "--run-dir",
+        str(folder),
+        *flags,
+    ]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        script._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
+    return out.getvalue()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("megatron.training"), reason="needs megatron.training")
+def test_a_users_script_is_audited_and_keeps_its_bits(tmp_path):
+    run_on_ranks(run_the_example, 1, tmp_path / "plain", [], backend=None)
+    (said,) = run_on_ranks(run_the_example, 1, tmp_path / "audited", ["--audit-kernels"], backend=None)
+    assert said.count("Kernel audit") == 1 and "fused_bias_dropout:bias_dropout_add_fused_train" in said
+    assert runs.steps(tmp_path / "audited") == runs.steps(tmp_path / "plain") != []
+
+
 def operators_of_each_case():
     from megatron_det.compat import activity
 
@@ -142,6 +169,12 @@ def operators_of_each_case():
 
 def test_each_operators_case_dispatches_that_operator():
     assert run_on_ranks(operators_of_each_case, 1) == [[]]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_compiled_functions_are_listed_and_no_bit_changes(job):
+    test_an_audit_lists_the_first_steps_operators_and_changes_no_bit(job)
+    test_a_fusion_is_listed_with_its_backward_and_an_idle_one_is_not(job)
 
 
 def launch_and_audit():

@@ -137,6 +137,11 @@ def test_files_saved_on_windows_read_like_clean_ones(project, check, encoding):
     assert check() == []
 
 
+def test_source_in_a_legacy_encoding_is_read(project, check):
+    (project / "src/k.py").write_text("# coding: latin-1\n# caf\xe9" + TRITON, encoding="latin-1")
+    assert check() == []
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
