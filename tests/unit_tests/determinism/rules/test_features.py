@@ -29,6 +29,7 @@ REFUSED = [
     (MODE, {"sft": True, **GDN}),
     (MODE, {"sequence_packing_scheduler": "dp_balanced", "hybrid_layer_pattern": "G-*-"}),
     (MODE, {"gdn_kernel_backend": "fla", **GDN}),
+    (MODE, {"dsa_kernel_backend": "tilelang"}),
     (MODE, {"dynamic_context_parallel": True}),
     (MODE, {"triton_autotune_mode": "record"}),
     (COLLECTIVES, {"cuda_graph_impl": "local"}),
