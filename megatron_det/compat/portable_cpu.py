@@ -66,7 +66,7 @@ def enable() -> None:
             "Install torch's own wheel, and switch the profile on before torch computes anything."
         )
     torch.set_num_threads(1)
-    onednn = torch.backends.mkldnn.enabled
+    onednn = bool(torch.backends.mkldnn.enabled)
     _set_onednn(False)
     _patches.keep(types.SimpleNamespace(remove=lambda: _set_onednn(onednn)))
     round_square_roots_correctly(_patches)

@@ -72,7 +72,7 @@ class MetricResult:
         if self.differences:
             first = self.differences[0]
             distance = self._distance() if self.precision == DECIMALS else first.distance
-            about = "about " if self.precision == DECIMALS else ""
+            about = "about " if self.precision == DECIMALS and isinstance(first.a, float) else ""
             beyond = f" by over {tolerance(self.metric):.0%}" if self.precision == APPROXIMATE else ""
             parts.append(
                 f"first differs{beyond} at step {first.step}: golden {first.a}, actual {first.b}"
@@ -165,8 +165,8 @@ def compare_golden(
     skipped |= {name: "no golden samples" for name in sorted(actual.series) if name not in golden.series}
     if skipped:
         notes.append(f"Not compared: {_listed(skipped)}.")
-    compared = max((step for result in results for step in result.steps), default=math.inf)
-    later = {step for r in results if r.steps for step in actual.series[r.metric].values if step > compared}
+    end = max(step for result in results for step in (*result.steps, *result.missing))
+    later = {step for r in results if r.steps for step in actual.series[r.metric].values if step > end}
     if later:
         notes.append(f"The golden values end before {describe_steps(sorted(later))}.")
     return GoldenComparison(golden, actual, results, notes)

@@ -143,8 +143,8 @@ def load_case(folder: str | os.PathLike[str]) -> Case:
 def _unsupported(document: dict[str, Any]) -> list[str]:
     problems = []
     for key, choices in _CHOICES.items():
-        if (value := document.get(key) or choices[0]) not in choices:
-            given = repr(value) if isinstance(value, str) else "as a list or mapping"
+        if (value := document.get(key, choices[0])) not in choices:
+            given = repr(value) if isinstance(value, str) else "without a single value"
             problems.append(f"{key} {given} is not supported. Use {' or '.join(choices)}.")
     scripts = [key for key in document if key in ("BEFORE_SCRIPT", "AFTER_SCRIPT")]
     if scripts:
@@ -153,7 +153,7 @@ def _unsupported(document: dict[str, Any]) -> list[str]:
         )
     if unknown := [key for key in document if key not in (*_KEYS, *scripts)]:
         problems.append(f"Unsupported key: {', '.join(unknown)}. A case may have {', '.join(_KEYS)}.")
-    if "MODEL_ARGS_2" in document and (document.get("TEST_TYPE") or REGULAR) == REGULAR:
+    if "MODEL_ARGS_2" in document and document.get("TEST_TYPE", REGULAR) == REGULAR:
         problems.append(f"MODEL_ARGS_2 is for the second launch of TEST_TYPE {RESUME}. Drop it.")
     return problems
 

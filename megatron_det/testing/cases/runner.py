@@ -197,7 +197,7 @@ def _rewrite(path: Path, actual: Metrics, outcome: Outcome, *, approximate: bool
     try:
         if path.exists():
             old = load_golden(path)
-            if old.series == series:
+            if repr(sorted(old.series.items())) == repr(sorted(series.items())):  # right for NaN and -0.0
                 return UNCHANGED
             moved = compare_golden(old, actual)
             outcome.lines += ["What moved:", *(f"  {result}" for result in moved.results), *moved.notes]

@@ -93,6 +93,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("MODEL_ARGS:\n  --lr: !!python/name:math.pi\n", "is not supported"),
         (MINIMAL + "TEST_TYPE: frozen-start\n", "TEST_TYPE 'frozen-start' is not supported"),
         (MINIMAL + "TEST_TYPE: ckpt-resume\n", "needs --save-interval"),
+        (MINIMAL + "TEST_TYPE:\n", "TEST_TYPE without a single value"),
         (MINIMAL + "MODE: inference\n", "MODE 'inference' is not supported"),
         (MINIMAL + "AFTER_SCRIPT: echo\n", "AFTER_SCRIPT would need a shell"),
         (MINIMAL + "METRIC: [lm loss]\n", "Unsupported key: METRIC."),

@@ -100,7 +100,9 @@ def test_the_oldest_form_counts_samples_from_zero(tmp_path, compare):
     golden = write_json(tmp_path / "old.json", {"lm loss": metric, "iteration_timing_avg": 0.1})
     assert compare(golden, lines())[0] == 0
     assert "first differs at step 6" in compare(golden, changed(6, "lm loss", lambda loss: loss + 1))[1]
-    assert "missing at step 16" in compare(golden, lines(15))[1]
+    assert "end before 4 steps (17 to 20)" in compare(golden, lines())[1]
+    text = compare(golden, lines(15))[1]
+    assert "missing at step 16" in text and "end before" not in text
 
 
 def test_a_placeholder_is_no_sample_and_a_nan_is_a_value(tmp_path, command, compare):
