@@ -8,6 +8,7 @@ import functools
 import importlib.util
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 SQUARE_BITS = 46
@@ -28,6 +29,8 @@ def accumulate(total: torch.Tensor, values: torch.Tensor, exponent: int, peak: t
         from megatron_det.kernels.fixed_point_triton import accumulate_with_triton
 
         accumulate_with_triton(total, values.reshape(-1), exponent, peak)
+    elif values.is_cpu:
+        accumulate_with_numpy(total, values.reshape(-1), exponent, peak)
     else:
         accumulate_with_torch(total, values.reshape(-1), exponent, peak)
 
@@ -42,6 +45,22 @@ def accumulate_with_torch(
         floats, integers = _scratch(piece)
         torch.mul(piece.float(), 2.0**exponent, out=floats)
         part.add_(integers.copy_(floats.round_()))
+
+
+def accumulate_with_numpy(
+    total: torch.Tensor, values: torch.Tensor, exponent: int, peak: torch.Tensor
+) -> None:
+    """On the host, numpy's casts and its cost for each call are well below torch's."""
+    if not values.numel():
+        return
+    sums, top = total.numpy(), peak.numpy()
+    with np.errstate(invalid="ignore", over="ignore"):  # `peak` reports those
+        for start, piece, floats, integers in _host_pieces(values):
+            np.abs(piece, out=floats)
+            np.maximum(top, floats.view(np.int32).max(), out=top)
+            np.multiply(piece, np.float32(2.0**exponent), out=floats)
+            integers[:] = np.rint(floats, out=floats)
+            sums[start : start + len(piece)] += integers
 
 
 def to_float(out: torch.Tensor, total: torch.Tensor, exponent: int) -> None:
@@ -64,6 +83,8 @@ def add_squares(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) 
         from megatron_det.kernels.fixed_point_triton import add_squares_with_triton
 
         add_squares_with_triton(limbs, values.reshape(-1), scale)
+    elif values.is_cpu:
+        add_squares_with_numpy(limbs, values.reshape(-1), scale)
     else:
         add_squares_with_torch(limbs, values.reshape(-1), scale)
 
@@ -76,6 +97,26 @@ def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: tor
         sums += [row.sum() for row in integers.copy_(floats.square_().round_()).split(_ROW)]
     rows = torch.stack(sums)
     limbs += torch.stack([rows >> LIMB_BITS, rows & (2**LIMB_BITS - 1)]).sum(dim=1)
+
+
+def add_squares_with_numpy(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+    total, factor = 0, scale.numpy()
+    for _, piece, floats, integers in _host_pieces(values):
+        np.square(np.multiply(piece, factor, out=floats), out=floats)
+        integers[:] = np.rint(floats, out=floats)
+        total += int(integers.sum())
+    limbs.numpy()[:] += divmod(total, 2**LIMB_BITS)
+
+
+def _host_pieces(flat: torch.Tensor) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each piece's start, its values as float32, and float32 and int64 scratch of its length."""
+    values = flat.detach().numpy() if flat.dtype == torch.float32 else None
+    size = min(flat.numel(), _ROW)
+    floats, integers = np.empty(size, np.float32), np.empty(size, np.int64)
+    for start in range(0, flat.numel(), _ROW):
+        part = slice(start, start + _ROW)
+        piece = flat.detach()[part].float().numpy() if values is None else values[part]
+        yield start, piece, floats[: len(piece)], integers[: len(piece)]
 
 
 def _fused(values: torch.Tensor) -> bool:
