@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megatron_det.collectives.halo import halo_exchange as halo_exchange
     from megatron_det.determinism import enable_deterministic_mode as enable_deterministic_mode
     from megatron_det.errors import DeterminismError as DeterminismError
+    from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "DeterminismError": "errors",
+    "ReplicaDriftError": "errors",
     "DeterminismWarning": "errors",
     "LayoutInvariance": "invariance.api",
     "ProcessGroupCollection": "process_groups",

@@ -6,7 +6,6 @@ compiled into a region that calls the module. So this takes the slot that `Modul
 all hooks, copies and pickles leave it out, and the compiler does not look at it.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -103,11 +102,6 @@ def plain(tensor: Any) -> Tensor | None:
             tensor = tensor.trigger_wait()
         if is_a(tensor, "QuantizedTensor", "Float8Tensor"):
             tensor = tensor.detach().dequantize()
-        if _is_wrapper(type(tensor)):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # a wrapper with no memory
             return None
     return None if tensor.is_meta or tensor.is_nested or tensor.is_quantized else tensor
-
-
-@functools.cache
-def _is_wrapper(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -127,12 +127,11 @@ class Recorder:
             step = operator.index(step)
             if self._last_step is not None and step <= self._last_step:
                 raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
-            if self._tracer:
-                self._tracer.end_step(step, keep=step in self._trace_steps)
+            known = self._tracer.end_step(step, keep=step in self._trace_steps) if self._tracer else None
             if self._replicas and step % self._replica_interval == 0:
                 replicas = self._replicas.local()
             if self._digest_interval and step % self._digest_interval == 0:
-                contribution = self._state.local()
+                contribution = self._state.local(known)
             values = {k: _number(k, value) for k, value in (metrics or {}).items() if value is not None}
         shared = self._share(f"step {step}", (values, contribution, replicas))
         reports = [each[:2] for each in shared]

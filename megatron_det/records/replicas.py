@@ -72,9 +72,9 @@ class ReplicaCheck:
         for rank, families in enumerate(contributions):
             for name, total in families.items():
                 camps[name].setdefault(total, []).append(rank)
-        name = next((name for name in camps if len(camps[name]) > 1), None)
-        if name is None:
+        if not (split := [name for name in camps if len(camps[name]) > 1]):
             return
+        name = split[0]
         most, *rest = sorted(camps[name].values(), key=len, reverse=True)
         others = sorted(rank for camp in rest for rank in camp)
         details = None

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from megatron_det.compat.parameters import Model
@@ -13,6 +13,8 @@ from megatron_det.records.exchange import Exchange
 
 Piece = tuple[Shard, int, int]
 """A shard, and the range of its elements to read."""
+Known = Mapping[tuple[Shard, str], int]
+"""The digests of shards' tensors, by role, that a trace has just taken."""
 
 
 class StateDigest:
@@ -42,9 +44,12 @@ class StateDigest:
             replicas = [rank for rank, names in enumerate(held) if name in names]
             self._dealt += _share(shards, replicas.index(exchange.rank), len(replicas))
 
-    def local(self) -> tuple[int, int]:
+    def local(self, known: Known | None = None) -> tuple[int, int]:
         """This rank's contribution, for `combine`. It does not communicate."""
-        return sum(digest_pieces(self._dealt)) & MASK, sum(digest_pieces(self._undeclared)) & MASK
+        dealt, undeclared = (
+            sum(digest_pieces(each, known)) & MASK for each in (self._dealt, self._undeclared)
+        )
+        return dealt, undeclared
 
     @staticmethod
     def combine(contributions: Sequence[Sequence[int]]) -> str:
@@ -57,19 +62,22 @@ class StateDigest:
         return self.combine(self._exchange(self.local()))
 
 
-def digest_pieces(pieces: Sequence[Piece]) -> list[int]:
+def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[int]:
     """Each piece's term of the state digest, over its weights and optimizer state."""
-    batch, terms = Digests(), []
+    batch, terms, totals = Digests(), [], [0] * len(pieces)
     for index, (shard, start, stop) in enumerate(pieces):
         for role, tensor in shard.tensors().items():
+            key = _key(f"{label(shard)}/{role}")
+            if known and stop - start == shard.numel and (shard, role) in known:
+                totals[index] = (totals[index] + key * known[shard, role]) & MASK
+                continue
             if stop - start == shard.numel or (tensor.numel() != shard.numel and start == 0):
                 batch.add(tensor, shard.offset)
             elif tensor.numel() == shard.numel:
                 batch.add(tensor.reshape(-1)[start:stop], shard.offset + start)
             else:  # state of another shape, such as a factored moment, goes with the first element
                 continue
-            terms.append((index, _key(f"{label(shard)}/{role}")))
-    totals = [0] * len(pieces)
+            terms.append((index, key))
     for (index, key), value in zip(terms, batch.collect(), strict=True):
         totals[index] = (totals[index] + key * value) & MASK
     return totals

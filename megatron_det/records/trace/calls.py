@@ -28,9 +28,9 @@ class Site:
 
     def __init__(self, log: EventLog, name: str, module: nn.Module, stage: int) -> None:
         self.module = module
-        self.arguments = _argument_names(type(module))
+        self.arguments = _argument_names(getattr(type(module), "forward", None))
         # Any other module may write into its input in a way that the version counter misses.
-        self.passes_tensors_on = bool(module._modules) or is_a(module, "Identity", "IdentityOp")
+        self.passes_tensors_on = bool(module._modules) or is_a(module, "Identity", "IdentityOp", "Dropout")
         self._log, self._sends = log, step_points.sends_its_output(module)
         self._label = Label(
             Kind.CALL, name, type=f"{type(module).__module__}.{type(module).__name__}", stage=stage
@@ -220,11 +220,11 @@ def _gather(values: Iterable[tuple[str, Any]], found: Named, depth: int = 0) -> 
 
 
 @functools.cache
-def _argument_names(kind: Any) -> tuple[str, ...]:
+def _argument_names(forward: Any) -> tuple[str, ...]:
     """A name for each positional argument that a call may have."""
     try:
-        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (TypeError, ValueError):
         parameters = []
     names = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
     return (*names, *(f"args[{index}]" for index in range(len(names), 64)))

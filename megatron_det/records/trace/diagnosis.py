@@ -47,7 +47,7 @@ class Diagnosis:
             )
 
     def spread(self, max_rows: int = 200, max_columns: int = 200) -> spread.Spread:
-        origin = self.origin and (self.origin.module, self.origin.step)
+        origin = (self.origin.module, self.origin.step) if self.origin else None
         matches = self._matches(skip_equal=False)
         return spread.measure(matches, self.steps, self._columns, origin, max_rows, max_columns)
 
@@ -70,6 +70,10 @@ class Diagnosis:
 
     def _relate(self, a: LaunchTrace, b: LaunchTrace, step: int) -> bool | None:
         """Whether the launches have one layout. None if their tensors do not correspond."""
+        launches = [trace.run.launch_at(step) for trace in (self._a, self._b)]
+        if _is_on_cpu(launches[0]) != _is_on_cpu(launches[1]):
+            self.notes.append("One run is on a CPU and one on a GPU, so the traces were not compared.")
+            return None
         places = [{file.rank: file.place for file in launch.files if file.frames} for launch in (a, b)]
         common = places[0].keys() & places[1].keys()
         if a.size == b.size and common and all(places[0][rank] == places[1][rank] for rank in common):
@@ -82,8 +86,7 @@ class Diagnosis:
         elif len({tuple(place[axis][1] for axis in ("tp", "cp", "ep")) for place in every}) > 1:
             note = "The runs have other TP, CP or EP sizes, so their tensors do not correspond and were not compared."
         else:
-            guarantees = [trace.run.launch_at(step).get("guarantee") for trace in (self._a, self._b)]
-            if any(each != Guarantee.LAYOUT.label for each in guarantees):
+            if any(launch.get("guarantee") != Guarantee.LAYOUT.label for launch in launches):
                 self.notes.append("The layouts differ. Only --layout-invariant promises the same bits then.")
             return False
         self.notes.append(note)
@@ -124,7 +127,11 @@ class Diagnosis:
                         each.metric for each in line_differences(step, *(run.steps[step] for run in runs))
                     ],
                     guarantee=str(launch.get("guarantee")),
-                    on_cpu=(launch.get("platform") or {}).get("device") == "cpu",
+                    on_cpu=_is_on_cpu(launch),
                 )
                 return explain(found, findings, context)
         return None
+
+
+def _is_on_cpu(launch: dict[str, Any]) -> bool:
+    return (launch.get("platform") or {}).get("device") == "cpu"

@@ -3,14 +3,18 @@
 import threading
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_det.compat.module_calls import plain
-from megatron_det.kernels.digest import Digests
+from megatron_det.kernels.digest import Digests, as_words
 from megatron_det.records.trace.format import EVENT, Label
 
 NO_DIGEST = -1
 NO_MICROBATCH = -1
+
+_CONDENSED_FROM = 2**17  # bytes
+_WIDTH = 1021  # a prime, so that the rows of no usual shape line up with these
 
 
 class EventLog:
@@ -34,13 +38,15 @@ class EventLog:
                 self.labels.append(label)
             return self._numbers[label]
 
-    def digest(self, tensor: Tensor, offset: int = 0) -> int:
-        """Start on the tensor's digest, and return a ticket for `add`."""
+    def digest(self, tensor: Tensor, offset: int | None = None) -> int:
+        """Start on the tensor's digest, and return a ticket for `add`. Those with an `offset` add up over shards."""
         values = plain(tensor)
         if values is None:
             return NO_DIGEST
+        if offset is None and values.is_cpu and values.numel() * values.element_size() >= _CONDENSED_FROM:
+            values = _condensed(values)
         with self.lock:
-            return self._digests.add(values, offset)
+            return self._digests.add(values, offset or 0)
 
     def known(self, digest: int) -> int:
         """A ticket for a digest that an earlier step took. These count down from NO_DIGEST."""
@@ -68,3 +74,16 @@ class EventLog:
         return np.delete(
             events, [row for row, before in conditions if digests[rows[row][2]] == digests[before]]
         )
+
+
+def _condensed(tensor: Tensor) -> Tensor:
+    """The sums of the rows and of the columns of the tensor's 64-bit words, and the bytes left over.
+
+    A CPU adds several times faster than it does the digest's 64-bit multiplications. To go unseen, changes
+    must cancel in every row and every column, which takes at least four of them.
+    """
+    data = as_words(tensor)[0].numpy().view(np.uint8)
+    whole = len(data) - len(data) % (8 * _WIDTH)
+    table = data[:whole].view(np.int64).reshape(-1, _WIDTH)
+    parts = table.sum(axis=0), table.sum(axis=1), data[whole:], np.zeros(-len(data) % 4, np.uint8)
+    return torch.from_numpy(np.concatenate([part.view(np.uint8) for part in parts]).view(np.int32))

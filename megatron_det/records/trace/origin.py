@@ -310,7 +310,7 @@ def _is_inside(module: str, outer: str) -> bool:
 
 def _caller(module: str, side: Side) -> str:
     """The nearest module around it that is ever called. A ModuleList is not."""
-    called = {side.columns.labels[number].module for number in np.flatnonzero(side.columns.kind == Kind.CALL)}
+    called = {label.module for label in side.columns.labels if label.kind == Kind.CALL}
     while (module := module.rpartition(".")[0]) and module not in called:
         pass
     return module

@@ -35,7 +35,7 @@ class Tracer:
         self._collectives = _Collectives(log)
         self._armed: contextlib.ExitStack | None = None
         self._begun = False
-        self._carried: dict[int, int] = {}
+        self._carried: dict[tuple[Shard, str], int] = {}
         self._label = functools.cache(self._number)
 
         stage, stages = step_points.place_of(self._chunks).get("pp", (0, 1))
@@ -75,23 +75,24 @@ class Tracer:
         if armed:
             armed.close()
 
-    def end_step(self, step: int, *, keep: bool) -> None:
-        """Write the step's events, or forget them."""
+    def end_step(self, step: int, *, keep: bool) -> dict[tuple[Shard, str], int]:
+        """Write the step's events, or forget them. Returns the digests that it took of the state."""
         if not self._armed:
-            return
-        patterns, starts = self._collectives.end_step(), []
+            return {}
+        patterns, taken = self._collectives.end_step(), []
         if keep and self._optimizer is None:
             self._reduced_gradients(None)
         for shard in self._shards if keep else ():
             for role, tensor in shard.tensors().items():
                 self._add_state(Kind.END, shard, role, tensor)
-                starts.append(self._label(Kind.START, shard.of, role, shard))
+                taken.append((shard, role))
         events = self._log.drain()
         self._calls.end_step()
         self._begun = False
-        self._carried = dict(zip(starts, events["digest"][len(events) - len(starts) :].tolist(), strict=True))
+        self._carried = dict(zip(taken, events["digest"][len(events) - len(taken) :].tolist(), strict=True))
         if keep:
             self.writer.append(step, self._log.labels, events, patterns)
+        return self._carried
 
     def _begin(self) -> None:
         if self._begun:
@@ -99,11 +100,10 @@ class Tracer:
         self._begun = self._collectives.is_open = True
         for shard in self._shards:
             for role, tensor in shard.tensors().items():
-                label = self._label(Kind.START, shard.of, role, shard)
-                if (
-                    role != "param" and label in self._carried
-                ):  # not read again: nothing runs on it between steps
-                    self._log.add(label, NO_MICROBATCH, self._log.known(self._carried[label]))
+                # The optimizer's state is not read again: nothing runs on it between steps.
+                if role != "param" and (shard, role) in self._carried:
+                    label = self._label(Kind.START, shard.of, role, shard)
+                    self._log.add(label, NO_MICROBATCH, self._log.known(self._carried[shard, role]))
                 else:
                     self._add_state(Kind.START, shard, role, tensor)
         for site in self._sites:
@@ -144,14 +144,10 @@ class Tracer:
             f"{type(module).__module__}.{type(module).__name__}",
             self._stages[module],
             portable=kind != Kind.LOCAL_GRADIENT and not found.is_copy,
-            piece=shard
-            and (
-                f"{found.tp_rank}{shard.coordinate or ''}",
-                shard.offset,
-                shard.numel,
-                found.parameter.numel(),
-            ),
         )
+        if shard:
+            part = f"{found.tp_rank}{shard.coordinate or ''}"
+            label = label._replace(piece=(part, shard.offset, shard.numel, found.parameter.numel()))
         return self._log.number(label)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from megatron_det import Recorder
 from megatron_det.errors import InputError
+from megatron_det.records.trace.log import EventLog
 from megatron_det.testing import run_on_ranks
 from tests.unit_tests.determinism.trace import faults, plain
 from tests.unit_tests.determinism.trace.faults import compare, find, on_call, where
@@ -117,6 +118,25 @@ def test_any_flipped_bit_is_traced_to_its_module(tmp_path_factory, clean, name, 
         "backward" if backward else "forward",
         microbatch,
     )
+
+
+@given(
+    st.sampled_from([torch.uint8, torch.bfloat16, torch.float32]), st.integers(2**17, 2**17 + 9000), st.data()
+)
+def test_a_large_tensors_digest_changes_with_any_bit_any_two_signs_and_the_order(dtype, count, data):
+    size, log = dtype.itemsize, EventLog()
+    raw = torch.randint(
+        256, (count * size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(count)
+    )
+    one, two = raw.clone(), raw.clone()
+    one[-data.draw(st.integers(1, len(raw)))] ^= 1 << data.draw(st.integers(0, 7))
+    two[
+        [8 * word + 7 for word in data.draw(st.sets(st.integers(0, count // 8 - 1), min_size=2, max_size=2))]
+    ] ^= 128
+    for each in (raw, raw.clone(), one, two, raw.roll(8)):
+        log.add(0, 0, log.digest(each.view(dtype)))
+    digests = log.drain()["digest"].tolist()
+    assert digests[0] == digests[1] and len(set(digests)) == 4
 
 
 def _module_backward_hook(model, _):
