@@ -116,6 +116,7 @@ MODELS = {
 
 SP = {"sequence_parallel": True}
 ALLTOALL = {"moe_token_dispatcher_type": "alltoall"}
+ALLGATHER = {"moe_token_dispatcher_type": "allgather"}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 4000}
 
@@ -126,8 +127,9 @@ LAYOUTS = {
     "tp4-sp": Layout(tp=4, config=SP),
     "tp2-sp-dp2": Layout(tp=2, config=SP | RECOMPUTE),
     "ep4": Layout(ep=4, config=ALLTOALL),
-    "ep2-dp2": Layout(ep=2),
-    "ep2-tp2-sp": Layout(tp=2, ep=2, config=SP),  # all-to-all would need an uneven gather, which gloo lacks
+    "ep2-dp2": Layout(ep=2, config=ALLGATHER),
+    # All-to-all would need an uneven gather here, which native gloo lacks.
+    "ep2-tp2-sp": Layout(tp=2, ep=2, config=SP | ALLGATHER),
     "ep4-tp2-etp1": Layout(tp=2, ep=4, etp=1, config=SP | ALLTOALL),
     "ep2-pp2": Layout(ep=2, pp=2, config=ALLTOALL),
     "pp4": Layout(pp=4),
