@@ -85,7 +85,7 @@ FEATURES = (
     Feature("dropout", on("hidden_dropout", "attention_dropout"), (_S, _S, _S)),
     Feature("activation recompute", on("recompute_granularity"), (_S, _S, _S)),
     Feature("mixture of experts", _MOE, (_S, _S, _S)),
-    Feature("sequence parallelism", on("sequence_parallel"), (_S, _S, _U)),
+    Feature("sequence parallelism", on("sequence_parallel"), (_S, _S, _S)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
             (_U, _U, _U)),
 

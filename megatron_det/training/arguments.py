@@ -214,7 +214,7 @@ def _layout(add: Callable[..., None]) -> None:
     add("--num-virtual-stages-per-pipeline-rank --virtual-pipeline-model-parallel-size", count)
     add("--expert-model-parallel-size", count, 1)
     add("--expert-tensor-parallel-size", count)
-    add("--sequence-parallel", text="needs Transformer Engine")
+    add("--sequence-parallel")
     add("--tp-comm-overlap", text="always refused")
     add("--use-distributed-optimizer")
     add("--overlap-grad-reduce")
@@ -281,6 +281,7 @@ def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
     args.mock_data = args.mock_data or args.data_path is None
     if not args.group_query_attention:
         args.num_query_groups = args.num_attention_heads
+    args.sequence_parallel &= args.tensor_model_parallel_size > 1
     if args.recompute_activations:
         args.recompute_granularity = "selective"
     if args.recompute_granularity == "full":
@@ -316,6 +317,8 @@ def _check_model(args: argparse.Namespace) -> None:
         ("--ffn-hidden-size", args.ffn_hidden_size or 4 * args.hidden_size),
     ):
         _divides("--tensor-model-parallel-size", tp, flag, size)
+    if args.sequence_parallel:
+        _divides("--tensor-model-parallel-size", tp, "--seq-length", args.seq_length)
     if args.num_experts:
         _divides(
             "--expert-model-parallel-size", args.expert_model_parallel_size, "--num-experts", args.num_experts
@@ -360,6 +363,10 @@ def _check_combinations(args: argparse.Namespace) -> None:
         (
             args.max_position_embeddings < args.seq_length,
             "--max-position-embeddings is below --seq-length. Raise it.",
+        ),
+        (
+            args.num_experts and args.tensor_model_parallel_size > 1 and not args.sequence_parallel,
+            "Megatron's experts need --sequence-parallel when TP is above 1.",
         ),
         (args.min_lr > args.lr, "--min-lr is above --lr. Lower it."),
         (

@@ -39,10 +39,8 @@ def transformer_config(args: argparse.Namespace) -> Any:
 
     te = args.transformer_impl == "transformer_engine"
     needs_te = {
-        "--sequence-parallel": args.sequence_parallel,
         "--moe-grouped-gemm": args.moe_grouped_gemm,
         "--moe-router-fusion": args.moe_router_fusion,
-        "--num-experts with TP above 1": args.num_experts and args.tensor_model_parallel_size > 1,
     }
     if not te and (flags := [flag for flag, used in needs_te.items() if used]):
         raise InputError(f"{' and '.join(flags)} needs Transformer Engine on a GPU. Drop it.")

@@ -33,6 +33,11 @@ FAMILIES = {
         },
     ),
     "tp2": (TP2, 20, {"reference": (2, ""), "dp3": (6, SHARDED), "pp2": (4, PP2)}),
+    "sequence-parallel": (
+        f"{TP2} --sequence-parallel --num-layers 2",
+        3,
+        {"reference": (2, ""), "dp3": (6, SHARDED), "pp2": (4, f"{PP2} --recompute-granularity full")},
+    ),
     "bf16": (
         "--bf16",
         3,

@@ -19,7 +19,11 @@ LAYOUTS = {
     "dp3": (3, "gpt", "--deterministic-mode"),
     "dp3-sharded": (3, "gpt", f"--deterministic-collectives {OVERLAP}"),
     "tp2": (2, "gpt", f"--deterministic-mode {TP2}"),
-    "tp2-llama": (2, "llama", f"--deterministic-collectives {TP2} --recompute-granularity full"),
+    "tp2-llama": (
+        2,
+        "llama",
+        f"--deterministic-collectives {TP2} --sequence-parallel --recompute-granularity full",
+    ),
     "pp2": (2, "gpt", f"--deterministic-mode {PP2}"),
     "vpp": (2, "gpt", f"--deterministic-collectives {VPP}"),
     "ep2": (2, "moe", f"--deterministic-mode {EP2}"),
