@@ -29,11 +29,12 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _INCIDENTAL = re.compile(
     r"(local_)?rank|master_(addr|port)|nproc|json|run_dir|save|load|ckpt_step|iteration|curr_iteration"
     r"|(save|digest|eval)_interval|(exit|log|trace|wandb|tensorboard|one_logger|profile|consumed)(_.*)?"
-    r"|.*_(timeout|timeout_minutes|dir|so_far)|check_replicas"
+    r"|.*_(timeout|timeout_minutes|dir|so_far)|check_replicas|audit_kernels"
 )
 # What a job may also change when it resumes from its checkpoint.
 _RESUMABLE = re.compile(
-    r"train_(iters|samples)|world_size|.*parallel_size|.*virtual_pipeline.*|use_distributed_optimizer"
+    r"train_(iters|samples)|world_size|.*parallel_size|.*virtual_.*|use_distributed_optimizer"
+    r"|micro_batch_size|eval_micro_batch_size|gradient_grid|sequence_parallel|recompute_.*|dist_ckpt_.*|align_.*"
     r"|overlap_.*|ddp_.*|do_(train|valid|test)|skipped_train_samples"
 )
 

@@ -41,7 +41,6 @@ REFUSED = [
     (COLLECTIVES, {"ddp_reduce_scatter_with_fp32_accumulation": True}),
     (COLLECTIVES, {"batch_invariant_mode": True}),
     (COLLECTIVES, {"transformer_impl": "inference_optimized"}),
-    (LAYOUT, {"gradient_accumulation_fusion": True}),
     (LAYOUT, {"defer_embedding_wgrad_compute": True}),
     (LAYOUT, {"expert_model_parallel_size": 2}),
     (LAYOUT, {"expert_tensor_parallel_size": 1, "tensor_model_parallel_size": 2, **MOE}),
@@ -188,10 +187,10 @@ def test_a_real_config_is_refused_with_its_class_and_its_enums_are_read(megatron
     )
 
 
-def test_megatron_lms_default_arguments_need_one_flag_for_layout_invariance(parser):
+def test_megatron_lms_default_arguments_suit_every_guarantee(parser):
     args = parser.parse_args([])
     assert refused(COLLECTIVES, args) == []
-    assert refused(LAYOUT, args) == ["gradient_accumulation_fusion"]
+    assert refused(LAYOUT, args) == []
 
 
 def test_every_attribute_and_flag_in_the_table_is_megatrons_own(megatron, parser):
