@@ -4,11 +4,13 @@ LANE := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (
 VENV ?= .venv-$(LANE)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(LANE).txt
+RECIPE := --data-path LICENSE --hidden-dropout 0.1 --log-interval 10
 
 .PHONY: verify test lint docs install
 
 verify: install
-	$(BIN)/megatron-det verify --nproc 4 --deterministic-collectives --data-path LICENSE --log-interval 10
+	$(BIN)/megatron-det verify --layouts 1x1,3x1,2x2 --layout-invariant $(RECIPE)
+	$(BIN)/megatron-det verify --nproc 4 --deterministic-collectives $(RECIPE)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
