@@ -87,8 +87,8 @@ class Calls:
         self._counts: collections.Counter[Site] = collections.Counter()
         self._stack: list[Site] = []
         self._muted = False
-        self._random = RandomMarks()
-        self._seen: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+        self._random, self._marks = RandomMarks(), 0
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
 
     def end_step(self) -> None:
         self._counts.clear()
@@ -132,11 +132,12 @@ class Calls:
     def _enter(
         self, site: Site, inputs: Named, microbatch: int, outermost: bool, recomputed: bool
     ) -> dict[_Tap, tuple[Tensor, tuple[int, int]]]:
-        log, random, taken = self.log, self._random(), {}
+        log, taken = self.log, {}
+        tickets, random = self._digest_all(inputs, reuse=True)
         kind, caller = Kind.DATA if outermost else Kind.INPUT, self._stack[-1] if self._stack else site
         log.add(site.label(Kind.CALL, "", recomputed), microbatch, NO_DIGEST, random)
-        for item, tensor in inputs:
-            log.add(site.label(kind, item, recomputed), microbatch, self._digest(tensor, reuse=True), random)
+        for (item, tensor), ticket in zip(inputs, tickets, strict=True):
+            log.add(site.label(kind, item, recomputed), microbatch, ticket, random)
             if tensor.requires_grad and torch.is_grad_enabled():
                 # A recomputed region has its own copy of an input, which gets only part of the gradient.
                 role = site.label(Kind.INPUT_GRADIENT, item, recomputed), microbatch
@@ -157,15 +158,14 @@ class Calls:
         outermost: bool,
         recomputed: bool,
     ) -> None:
-        log, random = self.log, self._random()
+        log = self.log
         reuse = site.passes_tensors_on and not module_calls.has_hooks(site.module)
+        tickets, random = self._digest_all(outputs, reuse)
         for tap, (tensor, _) in taken.items():
             if _first_hook(tensor) is tap:
                 self._tap(tensor, site)
-        for item, tensor in outputs:
-            log.add(
-                site.label(Kind.OUTPUT, item, recomputed), microbatch, self._digest(tensor, reuse), random
-            )
+        for (item, tensor), ticket in zip(outputs, tickets, strict=True):
+            log.add(site.label(Kind.OUTPUT, item, recomputed), microbatch, ticket, random)
             if tensor.requires_grad and torch.is_grad_enabled():
                 tap = self._tap(tensor, site)
                 if tap in taken and not outermost:  # returned as it came: the module has no backward
@@ -174,14 +174,22 @@ class Calls:
                     kind = Kind.LOSS_GRADIENT if outermost else Kind.OUTPUT_GRADIENT
                     tap.roles.append((site.label(kind, item), microbatch))
 
-    def _digest(self, tensor: Tensor, reuse: bool) -> int:
-        """One module's output is the next one's input, and masks reach every layer: read each once."""
-        if tensor.is_inference():
-            return self.log.digest(tensor)
-        seen = self._seen.get(id(tensor))
-        if not (reuse and seen and seen[0]() is tensor and seen[1] == tensor._version):
-            seen = self._seen[id(tensor)] = weakref.ref(tensor), tensor._version, self.log.digest(tensor)
-        return seen[2]
+    def _digest_all(self, tensors: Named, reuse: bool) -> tuple[list[int], int]:
+        """Each tensor's ticket, and the generators' marks.
+
+        One module's output is the next one's input, and masks reach every layer: each is read once. Only a
+        tensor that is read can be the first to differ, so the generators are looked at only then.
+        """
+        tickets, is_new = [], not self._seen
+        for _, tensor in tensors:
+            seen, version = self._seen.get(id(tensor)), None if tensor.is_inference() else tensor._version
+            if not (reuse and seen and seen[0]() is tensor and version is not None and seen[1] == version):
+                seen = self._seen[id(tensor)] = weakref.ref(tensor), version, self.log.digest(tensor)
+                is_new = True
+            tickets.append(seen[2])
+        if is_new:
+            self._marks = self._random()
+        return tickets, self._marks
 
     def _tap(self, tensor: Tensor, running: Site) -> _Tap:
         """The tensor's tap. Hooks that are new since the last look are the doing of `running`."""

@@ -1,9 +1,9 @@
 """The events of the step under way, whose digests may still be on the device."""
 
+import hashlib
 import threading
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from megatron_det.compat.module_calls import plain
@@ -13,7 +13,7 @@ from megatron_det.records.trace.format import EVENT, Label
 NO_DIGEST = -1
 NO_MICROBATCH = -1
 
-_CONDENSED_FROM = 2**17  # bytes
+_CONDENSED_FROM = 2**15  # bytes
 _WIDTH = 1021  # a prime, so that the rows of no usual shape line up with these
 
 
@@ -43,15 +43,16 @@ class EventLog:
         values = plain(tensor)
         if values is None:
             return NO_DIGEST
-        if offset is None and values.is_cpu and values.numel() * values.element_size() >= _CONDENSED_FROM:
-            values = _condensed(values)
+        if offset is None and values.is_cpu:
+            return self.known(_on_a_cpu(values))
         with self.lock:
             return self._digests.add(values, offset or 0)
 
     def known(self, digest: int) -> int:
-        """A ticket for a digest that an earlier step took. These count down from NO_DIGEST."""
-        self._known.append(digest)
-        return -len(self._known)
+        """A ticket for a digest that is at hand. These count down from NO_DIGEST."""
+        with self.lock:
+            self._known.append(digest)
+            return -len(self._known)
 
     def add(self, label: int, microbatch: int, ticket: int, random: int = 0) -> None:
         self._rows.append((label, microbatch, ticket, random))
@@ -76,14 +77,17 @@ class EventLog:
         )
 
 
-def _condensed(tensor: Tensor) -> Tensor:
-    """The sums of the rows and of the columns of the tensor's 64-bit words, and the bytes left over.
+def _on_a_cpu(tensor: Tensor) -> int:
+    """A digest that need not add up over shards, for a CPU, which adds much faster than it multiplies or hashes.
 
-    A CPU adds several times faster than it does the digest's 64-bit multiplications. To go unseen, changes
-    must cancel in every row and every column, which takes at least four of them.
+    A large tensor's 64-bit words are laid in rows, and only the sums of the rows and columns are hashed. To go
+    unseen, changes must cancel in every row and every column, which takes at least four of them.
     """
-    data = as_words(tensor)[0].numpy().view(np.uint8)
-    whole = len(data) - len(data) % (8 * _WIDTH)
-    table = data[:whole].view(np.int64).reshape(-1, _WIDTH)
-    parts = table.sum(axis=0), table.sum(axis=1), data[whole:], np.zeros(-len(data) % 4, np.uint8)
-    return torch.from_numpy(np.concatenate([part.view(np.uint8) for part in parts]).view(np.int32))
+    data, hashed = as_words(tensor)[0].numpy().view(np.uint8), hashlib.sha256()
+    if len(data) >= _CONDENSED_FROM:
+        whole = len(data) - len(data) % (8 * _WIDTH)
+        table, data = data[:whole].view(np.int64).reshape(-1, _WIDTH), data[whole:]
+        hashed.update(np.add.reduce(table, 0))
+        hashed.update(np.add.reduce(table, 1))
+    hashed.update(data.data)
+    return int.from_bytes(hashed.digest()[:8], "little")
