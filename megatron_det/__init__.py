@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from megatron_det.collectives.halo import halo_exchange as halo_exchange
     from megatron_det.determinism import enable_deterministic_mode as enable_deterministic_mode
     from megatron_det.errors import DeterminismError as DeterminismError
-    from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
+    from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection

@@ -217,7 +217,7 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
 
     def make_current(self) -> None:
         """Point the globals that Megatron still reads at this collection's groups."""
-        parallel_state.fill(self, vars(self), self._vpp)
+        parallel_state.fill(self, dict(vars(self)), self._vpp)
 
     def check_twins(self) -> None:
         """Raise unless each gloo and fixed-order group has the ranks of the group that it stands for."""

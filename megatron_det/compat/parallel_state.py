@@ -95,7 +95,7 @@ def holds_another_layout(groups: dict[str, Any]) -> bool:
     """Whether Megatron's own initialisation set the globals, to other ranks than those of `groups`."""
     if _filled or not initialized():
         return False
-    shared = [name for name in ("tp", "pp", "cp", "ep", "dp") if name in groups]
+    shared: list[str] = [name for name in ("tp", "pp", "cp", "ep", "dp") if name in groups]
     return any(ranks_of(group) != ranks_of(groups[name]) for name, group in read(shared).items())
 
 

@@ -115,7 +115,8 @@ class LayoutInvariance:
                 f"This rank has {len(mine)} of the {self._total} microbatches, and the schedule was given "
                 f"{arguments['num_microbatches']}. Keep the batch size fixed, and leave num_microbatches out."
             )
-        forward_step, waiting = arguments["forward_step_func"], collections.defaultdict(lambda: iter(mine))
+        forward_step = arguments["forward_step_func"]
+        waiting: dict[Any, Iterator[int]] = collections.defaultdict(lambda: iter(mine))  # for each chunk
 
         def seeded_forward_step(data: Any, chunk: Any, *args: Any, **kwargs: Any) -> Any:
             self._streams.seed(step, next(waiting[chunk]), "embedding")

@@ -44,6 +44,7 @@ def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
 
 def _on_every_rank(work: Callable[[], Any], what: str) -> list[Any]:
     """Every rank's result, or one error on them all."""
+    outcome: tuple[Any, str | None]
     try:
         outcome = (work(), None)
     except OSError as error:

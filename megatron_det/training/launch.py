@@ -67,7 +67,7 @@ def run_job(
     """Call `function(*args)` on every rank, after `join(backend)`, and return the worst exit status."""
     ranks = world_size(nproc)
     if is_one_rank_of_a_job():
-        _adopt_slurm_variables()
+        adopt_slurm_variables()
         status = _rank_main(function, args, backend)
         import torch.distributed as dist
 
@@ -87,7 +87,7 @@ def run_job(
         return 1
 
 
-def _adopt_slurm_variables() -> None:
+def adopt_slurm_variables() -> None:
     if "RANK" not in os.environ:
         os.environ.update({name: os.environ[source] for name, source in _FROM_SLURM.items()})
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,12 @@ class RankFailure(Exception):
     def __init__(self, message: str, mistake: str | None = None) -> None:
         super().__init__(message)
         self.mistake = mistake
+
+
+def end_with_the_parent() -> None:
+    """Have Linux kill this process when the one that started it ends, however that happens."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 def start_ranks(
@@ -109,11 +116,9 @@ def _check_alive(processes: list[Any]) -> None:
 
 
 def _rank_main(rank: int, call: bytes, variables: dict[str, str], writers: tuple[Connection, ...]) -> None:
-    from torch.multiprocessing import _prctl_pr_set_pdeathsig
-
     # A group of its own: Ctrl-C reaches the caller alone, who ends the rank together with its children.
     os.setpgid(0, 0)
-    _prctl_pr_set_pdeathsig(signal.SIGKILL)
+    end_with_the_parent()
     atexit._clear()
     os.environ.clear()
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))

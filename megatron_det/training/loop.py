@@ -23,7 +23,8 @@ from megatron_det.training.trainer import Trainer
 def train(given: argparse.Namespace) -> None:
     """Run `megatron-det pretrain` as one rank of the default group."""
     checkpoint = checkpoint_folder.to_load(given)
-    resume_note.adopt_grid(checkpoint and resume_note.read(checkpoint), given)
+    if checkpoint:
+        resume_note.adopt_grid(resume_note.read(checkpoint), given)
     with contextlib.ExitStack() as exits:
         trainer = Trainer(given)
         exits.callback(trainer.close)
@@ -93,7 +94,8 @@ def _heading(trainer: Trainer) -> str:
     sizes = {"DP": groups.dp.size(), "TP": groups.tp.size(), "PP": groups.pp.size(), "EP": groups.ep.size()}
     layout = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "DP")
     resumed = f", resumed after step {trainer.iteration}" if trainer.iteration else ""
-    return f"GPT on {stack.device().type} over {dist.get_backend()}, {layout}, guarantee: {Guarantee.of(args).label}{resumed}"
+    where = f"{stack.device().type} over {dist.get_backend()}"
+    return f"GPT on {where}, {layout}, guarantee: {Guarantee.of(args).label}{resumed}"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from pathlib import Path
 from megatron_det.errors import InputError
 from megatron_det.records.compare import Comparison
 from megatron_det.training import arguments, jitter
+from megatron_det.training.local_ranks import end_with_the_parent
 from megatron_det.training.script import split_flags
 
 # Flags that name where a run writes. Each launch gets a folder of its own for them.
@@ -87,12 +88,7 @@ class Recipe:
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:
-    def end_with_the_caller() -> None:
-        import ctypes
-
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-
-    process = subprocess.Popen(command, env=environment, stdout=2, preexec_fn=end_with_the_caller)
+    process = subprocess.Popen(command, env=environment, stdout=2, preexec_fn=end_with_the_parent)
     try:
         return process.wait()
     except KeyboardInterrupt:

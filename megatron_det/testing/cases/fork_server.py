@@ -14,8 +14,8 @@ from typing import Any
 from megatron_det import determinism
 from megatron_det.compat import portable_cpu, stack
 from megatron_det.errors import InputError
-from megatron_det.testing.cases.launcher import end_with_parent
 from megatron_det.training.arguments import parse_arguments
+from megatron_det.training.local_ranks import end_with_the_parent
 from megatron_det.training.pretrain import pretrain
 
 
@@ -35,7 +35,7 @@ def serve(portable: bool) -> None:
         if (child := os.fork()) == 0:
             status = 1
             try:
-                end_with_parent()
+                end_with_the_parent()
                 status = _launch(json.loads(line))
             finally:
                 sys.stdout.flush()

@@ -1,10 +1,8 @@
 """Starting a case's training runs, with their output in a log."""
 
 import contextlib
-import ctypes
 import json
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +11,7 @@ from typing import Any
 
 from megatron_det.compat import portable_cpu, stack
 from megatron_det.training import jitter
+from megatron_det.training.local_ranks import end_with_the_parent
 
 _SERVERS = 2  # a case's first launch, and its independent second one
 
@@ -71,14 +70,10 @@ class Launcher:
         return int(answer or 1)
 
 
-def end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-
-
 def _start(module: list[str], env: Mapping[str, str], stdin: Any, stdout: Any, stderr: Any) -> Any:
     command = [sys.executable, "-m", *module]
     return subprocess.Popen(
-        command, env=env, stdin=stdin, stdout=stdout, stderr=stderr, text=True, preexec_fn=end_with_parent
+        command, env=env, stdin=stdin, stdout=stdout, stderr=stderr, text=True, preexec_fn=end_with_the_parent
     )
 
 

@@ -33,7 +33,7 @@ def run(plan: Plan, run_dir: str | None) -> Samples | None:
     """Carry out the plan. Under torchrun or Slurm every rank calls this, and rank 0 gets the samples."""
     outer = None
     if launch.is_one_rank_of_a_job():
-        launch._adopt_slurm_variables()
+        launch.adopt_slurm_variables()
         outer = dict(os.environ)
     # CUDA does not survive a fork, and the portable profile must be chosen before torch's first kernel.
     fresh = stack.gpu_in_use() or any(variant.portable_cpu for variant in plan.variants)

@@ -7,7 +7,8 @@ from megatron_det.testing import run_on_ranks
 from ..training.runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP, steps, train, train_each
 
 # Six microbatches: four ranks take unequal counts. The gradient norm starts above the clipping threshold.
-BASE = f"{DROPOUT} --clip-grad 0.5 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1 --global-batch-size 6"
+BASE = f"{DROPOUT} --clip-grad 0.5 "
+BASE += "--hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1 --global-batch-size 6"
 PP4 = "--pipeline-model-parallel-size 4"
 BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 2000"
 LONG = {
@@ -105,7 +106,8 @@ def test_the_result_is_the_ordinary_one_to_rounding(runs):
 )
 def test_a_resume_on_another_layout_equals_one_rank_straight(runs, tmp_path, family, launches):
     model, count, _ = FAMILIES[family]
-    flags = f"{BASE} {model} --layout-invariant --train-iters {count} --run-dir {tmp_path}/run --save {tmp_path}/s --load {tmp_path}/s"
+    flags = f"{BASE} {model} --layout-invariant --train-iters {count} --run-dir {tmp_path}/run "
+    flags += f"--save {tmp_path}/s --load {tmp_path}/s"
     for ranks, until, layout in launches:
         assert run_on_ranks(train, ranks, f"{flags} {layout} --exit-interval {until}")[0] == []
     assert steps(tmp_path / "run") == runs(f"{family}-reference")

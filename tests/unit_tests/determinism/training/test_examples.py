@@ -75,7 +75,8 @@ def test_a_script_resumes_bit_exactly_on_fixed_order_collectives(tmp_path):
     flags = f"--deterministic-collectives {TP2} {PP2} {SHARDED} --exit-signal-handler"
     # Megatron's own check refuses this spelling, which NCCL accepts.
     assert attached(4, f"{flags} --run-dir {tmp_path}/straight", NCCL_ALGO="ring") == ([], 0)
-    resumable = f"{flags} --run-dir {tmp_path}/resumed --save {tmp_path}/saves --load {tmp_path}/saves --save-interval 2"
+    resumable = f"{flags} --run-dir {tmp_path}/resumed "
+    resumable += f"--save {tmp_path}/saves --load {tmp_path}/saves --save-interval 2"
     for _ in range(2):
         assert attached(4, f"{resumable} --exit-interval 2", NCCL_ALGO="ring") == ([], 0)
     assert len(steps(tmp_path / "straight")) == 4

@@ -8,7 +8,8 @@ from megatron_det.training import checkpoint_folder
 
 from .runs import DROPOUT, OVERLAP, PP2, SHARDED, VPP, steps, train
 
-BASE = f"--deterministic-mode {DROPOUT} --num-layers 2 --global-batch-size 6 --lr-decay-style cosine --lr-decay-iters 20"
+BASE = f"--deterministic-mode {DROPOUT} --num-layers 2 --global-batch-size 6 "
+BASE += "--lr-decay-style cosine --lr-decay-iters 20"
 # Name: ranks, steps, flags.
 CASES = {
     "sharded": (3, 20, SHARDED),
