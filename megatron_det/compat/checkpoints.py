@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_det.compat.patches import Patches
 
 RESHARDABLE = {
@@ -49,6 +47,7 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
 
     Both kinds keep their tensors in model space, but they name the master weights and count steps differently.
     """
+    import torch
     from megatron.core import dist_checkpointing, optimizer
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase

@@ -126,7 +126,7 @@ def _bind_router_gemm(patches: Patches) -> None:
 
 
 def _accept_force_all_reduce(patches: Patches) -> None:
-    """`finalize_model_grads` passes an argument that the FSDP2 wrapper does not take (0.16 to 0.21)."""
+    """`finalize_model_grads` passes an argument that the FSDP2 wrapper does not take in 0.16."""
     from megatron.core.distributed import TorchFullyShardedDataParallel as Wrapper
 
     finish = Wrapper.finish_grad_sync

@@ -135,7 +135,8 @@ def test_two_interleaved_stages_pair_their_batched_messages():
 
 
 def test_the_fsdp2_wrapper_takes_force_all_reduce():
-    stack.prepare()
+    if not _is_oldest():
+        pytest.skip("only megatron-core 0.16 has this fault")
     from megatron.core.distributed import TorchFullyShardedDataParallel as Wrapper
 
     Wrapper.finish_grad_sync(None, force_all_reduce=False)
