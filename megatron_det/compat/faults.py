@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ def install(patches: Patches) -> None:
     _allow_sequence_parallel_norms(patches)
     _wait_for_fsdp_on_gloo(patches)
     _skip_lone_reduction(patches)
+    _name_a_class_for_fsdp(patches)
 
 
 def start_adam_state(optimizer: Any) -> None:
@@ -168,6 +170,13 @@ def _allow_sequence_parallel_norms(patches: Patches) -> None:
         return norm
 
     patches.set(Norm, "__new__", staticmethod(marked))
+
+
+def _name_a_class_for_fsdp(patches: Patches) -> None:
+    """Without Transformer Engine, 0.16's FSDP adapter tests TP modules against a `TELinear` that is no class."""
+    adapter = sys.modules.get("megatron.core.distributed.fsdp.mcore_fsdp_adapter")
+    if not isinstance(getattr(adapter, "TELinear", object), type):
+        patches.set(adapter, "TELinear", type("TELinear", (), {}))
 
 
 def fsdp_buffers() -> Any:

@@ -134,6 +134,21 @@ def test_two_interleaved_stages_pair_their_batched_messages():
     assert (upstream != overlapped) == _is_oldest()
 
 
+def _fsdp_adapter_has_a_class():
+    from megatron.core.distributed.fsdp import mcore_fsdp_adapter as adapter
+
+    mended = isinstance(adapter.TELinear, type)
+    _without("faults", "_name_a_class_for_fsdp")
+    return mended, isinstance(adapter.TELinear, type)
+
+
+@on_the_cpu
+def test_the_fsdp_adapter_can_test_for_transformer_engines_linear_layer():
+    if not _is_oldest():
+        pytest.skip("only megatron-core 0.16 has this fault")
+    assert run_on_ranks(_fsdp_adapter_has_a_class, 1) == [(True, False)]
+
+
 def test_the_fsdp2_wrapper_takes_force_all_reduce():
     if not _is_oldest():
         pytest.skip("only megatron-core 0.16 has this fault")
