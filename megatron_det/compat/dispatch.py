@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat import c10d
+from megatron_det.compat import c10d, native_calls
 from megatron_det.compat.patches import Patches
 
 #: Called with the name of the operation, the reduction (`"SUM"` and so on) and the operands.
@@ -36,29 +36,16 @@ def native_reductions(listener: Listener) -> Iterator[None]:
 
 
 def _install() -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    _installed.callback(library._destroy)
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "c10d" and "reduce" in name:
-            library.impl(
-                name, _kernel(getattr(torch.ops.c10d, name).default), "BackendSelect", with_keyset=True
-            )
+    _installed.enter_context(native_calls.intercepted_by(_on_operator))
     patches, backend = _installed.enter_context(Patches()), torch._C._distributed_c10d.Backend
     for name, method in list(vars(backend).items()):
         if "reduce" in name and not name.startswith("__"):
             patches.set(backend, name, _method(name, method))
 
 
-def _kernel(op: Any) -> Callable[..., Any]:
-    position = [argument.name for argument in op._schema.arguments].index("reduce_op")
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        _notify(op._opname, args[position].op(), args)
-        return op.redispatch(keys & below, *args, **kwargs)
-
-    return kernel
+def _on_operator(name: str, given: dict[str, Any]) -> None:
+    if "reduce_op" in given:
+        _notify(name, given["reduce_op"].op(), given)
 
 
 def _method(name: str, original: Any) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +12,10 @@ import torch.distributed as dist
 #: message's peer in the group and tag. What it raises reaches the caller, and the operation is not made.
 Listener = Callable[[str, Sequence[int] | None, int | None, int], None]
 
-_KEYS = ("CPU", "CUDA", "SparseCPU", "SparseCUDA")
+#: Called with the name of an operator that is about to run, and its arguments by name.
+Interceptor = Callable[[str, dict[str, Any]], None]
 
-_listeners: list[Listener] = []
+_interceptors: list[Interceptor] = []
 _installed = contextlib.ExitStack()
 
 
@@ -31,30 +31,31 @@ def keep_in_program_order(op: Any) -> None:
     op.register_effect(EffectType.ORDERED)
 
 
+def watched_by(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    """Tell `listener` of each call on a native group in this block."""
+
+    def tell(name: str, given: dict[str, Any]) -> None:
+        ranks = _global_ranks(dist.ProcessGroup.unbox(given["process_group"]))
+        listener(name, ranks, given.get("dst", given.get("src")), given.get("tag", 0))
+
+    return intercepted_by(tell)
+
+
 @contextlib.contextmanager
-def watched_by(listener: Listener) -> Iterator[None]:
-    """Tell `listener` of each call on a native group in this block, from any thread and from C++."""
-    if not _listeners:
-        _install()
-    _listeners.append(listener)
+def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
+    """Call `interceptor` before each call on a native group in this block, from any thread and from C++."""
+    if not _interceptors:
+        library = torch.library.Library("c10d", "IMPL")
+        _installed.callback(library._destroy)
+        for op in _group_ops():
+            library.impl(op, _kernel(op), "BackendSelect", with_keyset=True)
+    _interceptors.append(interceptor)
     try:
         yield
     finally:
-        _listeners.remove(listener)
-        if not _listeners:
+        _interceptors.remove(interceptor)
+        if not _interceptors:
             _installed.close()
-
-
-def _install() -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    _installed.callback(library._destroy)
-    # The devices' own keys leave BackendSelect to `dispatch.native_reductions`, so that the two can nest.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for op in _group_ops():
-            for key in _KEYS:
-                if op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
-                    library.impl(op, _kernel(op, torch.library.get_kernel(op, key)), key, with_keyset=True)
 
 
 @functools.cache
@@ -64,15 +65,17 @@ def _group_ops() -> list[Any]:
     return [op for op in ops if any(argument.name == "process_group" for argument in op._schema.arguments)]
 
 
-def _kernel(op: Any, original: Any) -> Callable[..., Any]:
+def _kernel(op: Any) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False))
-        ranks = _global_ranks(dist.ProcessGroup.unbox(given["process_group"]))
-        for listener in tuple(_listeners):
-            listener(op._opname.strip("_"), ranks, given.get("dst", given.get("src")), given.get("tag", 0))
-        return original.call_boxed(keys, *args, **kwargs)
+        for interceptor in tuple(_interceptors):
+            interceptor(op._opname.strip("_"), given)
+        # This releases the GIL. Calling the device's kernel directly would not, and would deadlock with a
+        # gloo thread that holds its queue's lock while it frees a tensor.
+        return op.redispatch(keys & below, *args, **kwargs)
 
     return kernel
 

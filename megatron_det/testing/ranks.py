@@ -1,6 +1,7 @@
 """Running a test on several local ranks."""
 
 import datetime
+import faulthandler
 import multiprocessing
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -45,6 +46,7 @@ def run_on_ranks(
 def _rank_main(function: Callable[..., T], args: tuple[Any, ...], backend: str | None, timeout: float) -> T:
     import torch
 
+    faulthandler.dump_traceback_later(0.9 * timeout, file=2)  # where a rank that hangs is stuck
     launch.join(backend, datetime.timedelta(seconds=timeout))
     torch.set_num_threads(1)
     return function(*args)

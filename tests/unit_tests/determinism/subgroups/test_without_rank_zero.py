@@ -61,7 +61,6 @@ def messages_go_round_the_group(group, members, mine):
     ]
     for work in dist.batch_isend_irecv(ops):
         work.wait()
-    # A tag of its own: gloo can hang when a receive from any rank follows a named one on the same tag.
     sending = dist.isend(mine, members[following], group, tag=1)
     assert dist.recv(unnamed, group=group, tag=1) == named == unnamed == previous
     sending.wait()

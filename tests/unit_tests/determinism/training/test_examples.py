@@ -20,13 +20,17 @@ HAS_TRAINING = importlib.util.find_spec("megatron.training") is not None
 needs_training = pytest.mark.skipif(not HAS_TRAINING, reason="this megatron-core has no megatron.training")
 
 
+_FINISHED = []
+
+
 def _example(name, *argv):
     """Run an example as one rank, and return the number of native floating-point sums that it made."""
     from megatron_det.testing.native_sums import record_native_sums
 
     sys.argv = [name, *map(str, argv)]
     with record_native_sums() as sums:
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        # Kept alive: freeing torch's DDP frees its gloo group under the GIL, which can deadlock.
+        _FINISHED.append(runpy.run_path(str(EXAMPLES / name), run_name="__main__"))
     return len(sums)
 
 
