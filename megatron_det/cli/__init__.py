@@ -1,6 +1,8 @@
 """The `megatron-det` command. Each command is a module here with `main(argv) -> exit status`."""
 
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -45,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"megatron-det {command}: {error}", file=sys.stderr)
         return UNUSABLE
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(f"megatron-det {command}: interrupted", file=sys.stderr)
         return 130

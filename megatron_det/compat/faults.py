@@ -43,9 +43,9 @@ def start_adam_state(optimizer: Any) -> None:
 def _resume_torch_adam(patches: Patches) -> None:
     """Without Transformer Engine or Apex (0.16 to 0.21), the distributed optimizer cannot resume.
 
-    It cannot describe its state before the first step, and 0.16 looks for a `step` that it did not save.
-    Then it loads one `step` tensor for all parameters, which Adam advances once for each of them: the run
-    diverges without a word.
+    It cannot describe its state before the first step. Before 0.21, it takes each parameter's `step` from
+    tensors that lack it, or that hold the value from before the load. And it loads one `step` tensor for all
+    parameters, which Adam advances once for each of them. The last two diverge without a word.
     """
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
@@ -67,7 +67,7 @@ def _resume_torch_adam(patches: Patches) -> None:
     @torch.no_grad()  # in fp32, the main parameters are views of the model's
     def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
         if isinstance(self.optimizer, torch.optim.Adam):
-            tensors = {"step": self._get_main_param_and_optimizer_states(parameter).get("step"), **tensors}
+            tensors = {**tensors, "step": self._get_main_param_and_optimizer_states(parameter).get("step")}
         set_parameter_states(self, parameter, tensors)
 
     set_parameter_states = DistributedOptimizer._set_main_param_and_optimizer_states

@@ -112,6 +112,28 @@ def test_torch_adam_resumes_wrongly_without_its_mend(tmp_path):
     assert steps(tmp_path / "straight")[1:] == steps(tmp_path / "mended") != steps(tmp_path / "upstream")
 
 
+def _resume_from_megatrons_default_format(folder):
+    from megatron.core import dist_checkpointing
+
+    from megatron_det.training.trainer import Trainer
+
+    def state(trainer, is_loading):
+        metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": trainer.groups.dp_cp}
+        return {"optimizer": trainer.optimizer.sharded_state_dict({}, is_loading, metadata=metadata)}
+
+    saving = Trainer(arguments(SHARDED))
+    saving.step()
+    dist_checkpointing.save(state(saving, False), str(folder))
+    loading = Trainer(arguments(SHARDED))
+    loading.optimizer.load_state_dict(dist_checkpointing.load(state(loading, True), str(folder))["optimizer"])
+    return {int(each["step"]) for each in loading.optimizer.optimizer.state.values()}
+
+
+@on_the_cpu
+def test_torch_adam_keeps_its_step_count_in_megatrons_default_format(tmp_path):
+    assert run_on_ranks(_resume_from_megatrons_default_format, 1, tmp_path) == [{1}]
+
+
 def _grad_norms_with_batched_sends():
     from megatron_det.training.trainer import Trainer
 
