@@ -11,6 +11,9 @@ from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.training import jitter
 from megatron_det.training.local_ranks import RankFailure, start_ranks
 
+#: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
+SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
+
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_NTASKS", "LOCAL_RANK": "SLURM_LOCALID"}
 
 
@@ -32,12 +35,19 @@ def world_size(nproc: int | None) -> int:
     return int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"])
 
 
-def native_backend(local_ranks: int | None = None) -> str:
-    """NCCL where each rank has a GPU of its own, and gloo otherwise."""
+def native_backend() -> str:
+    """NCCL where each rank has a GPU of its own, or may share one over it, and gloo otherwise."""
+    return "nccl" if _shares_over_nccl() or not ranks_outnumber_gpus() else "gloo"
+
+
+def ranks_outnumber_gpus() -> bool:
     import torch
 
-    local_ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return "nccl" if local_ranks <= torch.cuda.device_count() else "gloo"
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
+
+
+def _shares_over_nccl() -> bool:
+    return os.environ.get(SHARE_VARIABLE) == "1" and stack.gpu_in_use() and ranks_outnumber_gpus()
 
 
 def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
@@ -51,6 +61,9 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
     stack.prepare()
     if stack.gpu_in_use():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    if _shares_over_nccl():
+        # NCCL takes one rank for each GPU of a host. Ranks that are hosts of their own talk over its sockets.
+        os.environ.update(NCCL_HOSTID=f"megatron-det-rank-{os.environ['RANK']}", NCCL_NET="Socket")
     if backend is None:
         return
     backend = {"native": native_backend(), "fixed-order": f"det_{native_backend()}"}.get(backend, backend)

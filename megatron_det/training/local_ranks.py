@@ -52,6 +52,7 @@ def start_ranks(
     port = listener.getsockname()[1]
     variables = {
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),

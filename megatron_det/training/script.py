@@ -53,10 +53,13 @@ def detach() -> None:
         _attached = None
 
 
+def _started_by_us() -> bool:
+    return multiprocessing.parent_process() is not None
+
+
 def _cannot_use_nccl() -> bool:
     """Under another launcher each rank may see only its own GPU, so the script's choice stands there."""
-    ours = multiprocessing.parent_process() is not None
-    return not stack.gpu_in_use() or (ours and launch.native_backend() == "gloo")
+    return not stack.gpu_in_use() or (_started_by_us() and launch.native_backend() == "gloo")
 
 
 class _Attachment:
@@ -106,8 +109,8 @@ class _Attachment:
         vars(args).update(vars(self.flags))
         for level in list(Guarantee)[1:]:
             setattr(args, level.attribute, self.guarantee >= level)
-        if stack.gpu_in_use() and _cannot_use_nccl():
-            args.local_rank = stack.device().index  # the ranks share GPUs
+        if stack.gpu_in_use() and _started_by_us() and launch.ranks_outnumber_gpus():
+            args.local_rank = stack.device().index
         if self.guarantee:
             determinism.enable_deterministic_mode(args)
         return result

@@ -12,6 +12,7 @@ from megatron_det.testing import run_on_ranks
 from megatron_det.testing.native_sums import record_native_sums
 
 from . import strict
+from .reference import OVER_NCCL
 from .table import OTHERS, SUMS, run_table
 
 ROWS = [*SUMS, *OTHERS]
@@ -44,7 +45,8 @@ def _run(cases, device):
 def _failures(cases, device):
     """(backend, row) -> [(size, what failed)], over all ranks."""
     failures = collections.defaultdict(list)
-    for results in run_on_ranks(_run, max(size for _, size in cases), cases, device, timeout=540):
+    ranks = max(size for _, size in cases)
+    for results in run_on_ranks(_run, ranks, cases, device, env=OVER_NCCL, timeout=540):
         for (name, size), rows in results.items():
             for row, failed in rows.items():
                 failures[name, row] += [(size, case) for case in failed]
@@ -83,8 +85,8 @@ def test_the_table_holds_for_cuda_tensors_on_ranks_that_share_a_gpu():
 
 
 @pytest.mark.gpu
-def test_the_table_holds_on_nccl_with_a_rank_for_each_gpu():
-    sizes = range(min(torch.cuda.device_count(), 8), 0, -1)
+def test_the_table_holds_on_nccl():
+    sizes = range(min(max(torch.cuda.device_count(), 4), 8), 0, -1)
     failures = _failures([("det_nccl", size) for size in sizes], "cuda")
     assert {row: failed for row, failed in failures.items() if failed} == {}
     assert len(failures) == len(ROWS) + 2

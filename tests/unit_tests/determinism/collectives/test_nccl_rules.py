@@ -12,7 +12,7 @@ from megatron_det.compat.c10d import public
 from megatron_det.testing import run_on_ranks
 
 from . import strict
-from .reference import by_scenario, error_of, expected_sum, operands, raw, run_each, tune
+from .reference import OVER_NCCL, by_scenario, error_of, expected_sum, operands, raw, run_each, tune
 
 
 def new_group(backend="det_strict", seconds=60):
@@ -179,13 +179,10 @@ def _hazards(backend):
     return wrong
 
 
-def _hazards_on_both():
-    return {backend: _hazards(backend) for backend in ("det_strict", "det_gloo")}
-
-
 @pytest.mark.gpu
-def test_streams_and_lifetimes_are_right_on_three_ranks():
-    assert run_on_ranks(_hazards_on_both, 3) == [{"det_strict": [], "det_gloo": []}] * 3
+@pytest.mark.parametrize("backend", ["det_strict", "det_gloo", "det_nccl"])
+def test_streams_and_lifetimes_are_right_on_three_ranks(backend):
+    assert run_on_ranks(_hazards, 3, backend, env=OVER_NCCL) == [[]] * 3
 
 
 def _nccl_as_the_default():

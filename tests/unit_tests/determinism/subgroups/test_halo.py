@@ -15,6 +15,7 @@ from megatron_det.errors import InputError
 from megatron_det.kernels.fold import revealing_data
 from megatron_det.testing import STRESSORS, assert_replays, assert_same_bytes, run_on_ranks
 
+from ..collectives.reference import OVER_NCCL
 from .meshes import assert_passed, check_each, on_each_mesh, own_group
 
 
@@ -182,8 +183,8 @@ def test_inductor_gives_the_bits_of_eager_mode():
         assert_same_bytes(compiled, eager)
 
 
-@pytest.mark.gpu(count=4)
-@pytest.mark.ranks(4, backend="nccl")
+@pytest.mark.gpu
+@pytest.mark.ranks(4, backend="nccl", env=OVER_NCCL)
 @pytest.mark.parametrize("backend", ["nccl", "det_nccl"])
 def test_on_nccl(backend):
     group = own_group("uneven", backend)

@@ -1,9 +1,13 @@
-"""The trainer on a GPU. Ranks share it over det_gloo where there are fewer devices than ranks."""
+"""The trainer on a GPU. Ranks share it where there are fewer devices than ranks."""
+
+import os
 
 import pytest
 
+from megatron_det.determinism import check
 from megatron_det.testing import run_on_ranks
 
+from ..collectives.reference import OVER_NCCL
 from .runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP, steps, train_each
 
 pytestmark = pytest.mark.gpu
@@ -12,28 +16,38 @@ MODEL = "--hidden-size 256 --seq-length 128 --train-iters 4 --transformer-impl l
 MOE = "--num-experts 4 --num-layers 2"
 
 
-def run(ranks, plan, folder):
+def run(ranks, plan, folder, backend="det_nccl", **env):
     plan = {name: f"{MODEL} {flags}" for name, flags in plan.items()}
-    outcomes = run_on_ranks(train_each, ranks, plan, folder, backend="fixed-order", timeout=580)[0]
+    # The default group's communicator may start before the trainer could fill in NCCL's defaults.
+    env = {**check(env=dict(os.environ)).defaults, **OVER_NCCL, **env}
+    outcomes = run_on_ranks(train_each, ranks, plan, folder, backend=backend, env=env, timeout=580)[0]
     assert not [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
 
 
-def test_layouts_repeat_and_agree_with_one_rank(tmp_path):
-    layouts = {
-        "tp-pp": f"{TP2} {PP2}",
-        "vpp": VPP,
-        "sharded": OVERLAP,
-        "ep": f"{MOE} --expert-model-parallel-size 2",
-    }
-    common = "--deterministic-collectives --global-batch-size 8"
-    run(1, {"dense": common, "moe": f"{common} {MOE}", "seed": f"{common} --seed 1"}, tmp_path)
-    run(4, {f"{name}-{i}": f"{common} {flags}" for name, flags in layouts.items() for i in "ab"}, tmp_path)
-    assert steps(tmp_path / "dense") != steps(tmp_path / "seed")
-    for name in layouts:
-        assert steps(tmp_path / f"{name}-a") == steps(tmp_path / f"{name}-b")
-        alone = steps(tmp_path / ("moe" if name == "ep" else "dense"))
-        for ours, theirs in zip(steps(tmp_path / f"{name}-a"), alone, strict=True):
-            assert ours["grad-norm"] == pytest.approx(theirs["grad-norm"], rel=1e-3)
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [("", f"{TP2} {PP2}"), ("", VPP), ("", OVERLAP), (MOE, "--expert-model-parallel-size 2")],
+    ids=["tp-pp", "vpp", "sharded", "ep"],
+)
+def test_a_layout_has_the_same_bits_on_nccl_and_gloo_and_agrees_with_one_rank(tmp_path, model, layout):
+    common = f"--deterministic-collectives --global-batch-size 8 {model}"
+    run(1, {"alone": common, "seed": f"{common} --seed 1"}, tmp_path)
+    for backend in ("det_nccl", "det_gloo"):
+        run(4, {backend: f"{common} {layout}"}, tmp_path, backend)
+    assert steps(tmp_path / "alone") != steps(tmp_path / "seed")
+    assert steps(tmp_path / "det_nccl") == steps(tmp_path / "det_gloo")
+    for ours, theirs in zip(steps(tmp_path / "det_nccl"), steps(tmp_path / "alone"), strict=True):
+        assert ours["grad-norm"] == pytest.approx(theirs["grad-norm"], rel=1e-3)
+
+
+def test_native_nccl_repeats_and_only_fixed_order_ignores_the_bucket_size(tmp_path):
+    small, large = (f"--overlap-grad-reduce --ddp-bucket-size {size}" for size in (100_000, 1_000_000))
+    plan = {"small": small, "again": small, "large": large}
+    run(3, {name: f"--deterministic-mode {flags}" for name, flags in plan.items()}, tmp_path, "nccl")
+    run(3, {"ring": f"--deterministic-collectives {small}"}, tmp_path)
+    run(3, {"tree": f"--deterministic-collectives {large}"}, tmp_path, NCCL_ALGO="allreduce:tree")
+    assert steps(tmp_path / "small") == steps(tmp_path / "again") != steps(tmp_path / "large")
+    assert steps(tmp_path / "ring") == steps(tmp_path / "tree")
 
 
 @pytest.mark.parametrize("model", ["", "--bf16", f"--bf16 {MOE} --moe-aux-loss-coeff 0.01"])
