@@ -48,9 +48,9 @@ class Options:
         return c10d.reduction_name(self.op)
 
     @property
-    def devices(self) -> dict[str, Any]:
+    def device_ids(self) -> list[int]:
         """A barrier's choice of device."""
-        return {"device_ids": self._given.device_ids} if self._given is not None else {}
+        return self._given.device_ids if self._given is not None else []
 
 
 def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:

@@ -80,8 +80,10 @@ class Entry:
         return self.call.name not in ("send", "recv")
 
     def is_finished(self) -> bool:
-        if not self.finished and (probe := self.probe) is not None and probe():
-            self.finished, self.probe = True, None
+        # The probe is kept. Dropping it would destroy a CUDA event on the monitor's thread, and that waits for
+        # a copy that the main thread has queued behind the very operation that stalls.
+        if not self.finished and self.probe is not None and self.probe():
+            self.finished = True
         return self.finished
 
     def as_json(self) -> dict[str, Any]:

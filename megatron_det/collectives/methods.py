@@ -196,7 +196,10 @@ class Collectives:
         deferred: list[Any] | None = [] if owner.enqueues and not how.wait else None
 
         def start(transport: Transport, *_: list[Tensor]) -> Any:
-            works = transport.start("barrier", **how.devices)
+            # Left to itself, NCCL would guess the device from the global rank.
+            device = transport.device()
+            current = [device.index] if owner.enqueues and device.type == "cuda" else []
+            works = transport.start("barrier", device_ids=how.device_ids or current)
             if deferred is None:
                 return works
             deferred.extend(works)

@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ import torch.distributed as dist
 
 from megatron_det import register_backends
 from megatron_det.collectives.diagnosis import name_ranks
+from megatron_det.collectives.log import Call, Entry
 from megatron_det.collectives.settings import CHECK_VARIABLE, SCRATCH_VARIABLE
 from megatron_det.compat import stack
 from megatron_det.testing import run_on_ranks
@@ -203,6 +206,16 @@ def test_the_error_reaches_the_caller_through_ddp(results):
 def test_a_stall_on_a_stream_is_logged_and_fails_the_next_call(results):
     (message,), error = results["stalled_on_a_stream"][2]
     assert "Not arrived: rank 3 " in message and error == f"CollectiveError: {message}"
+
+
+def test_asking_whether_an_operation_has_ended_frees_no_device_event():
+    entry, event = Entry(Call("barrier"), 1), threading.Event()
+    event.set()
+    entry.probe, alive = event.is_set, weakref.ref(event)
+    del event
+    assert entry.is_finished() and alive()
+    del entry
+    assert not alive()
 
 
 def test_ranks_with_different_settings_are_refused(results):

@@ -105,10 +105,15 @@ def initialised_again_with_a_device():
     return sums
 
 
+def launch(function, *args):
+    return run_on_ranks(function, RANKS, *args, backend=f"det_{NATIVE}", env=OVER_NCCL)
+
+
 @pytest.fixture(scope="module")
 def results():
-    scenarios = [on_a_native_group, larger_than_the_scratch, on_a_mesh, mixed, mismatched, late]
-    return by_scenario(run_on_ranks(run_each, RANKS, scenarios, backend=f"det_{NATIVE}", env=OVER_NCCL))
+    return by_scenario(
+        launch(run_each, [on_a_native_group, larger_than_the_scratch, on_a_mesh, mixed, mismatched])
+    )
 
 
 def test_our_function_orders_a_sum_on_a_native_group_and_nccl_does_not(results):
@@ -132,12 +137,12 @@ def test_a_checked_mismatch_raises_on_every_rank_and_leaves_the_group_usable(res
         assert "Mismatch" in error and "rank 2: all_reduce(float32[6], SUM)" in error and total == SUM
 
 
-def test_a_late_rank_is_logged_and_fails_the_next_call(results):
-    for (message,), error in results["late"][:2]:
+def test_a_late_rank_is_logged_and_fails_the_next_call():
+    for (message,), error in launch(late)[:2]:
         assert "Not arrived: rank 2 " in message and error == f"CollectiveError: {message}"
 
 
 def test_groups_work_after_a_new_start_with_a_device_id():
-    results = run_on_ranks(initialised_again_with_a_device, RANKS, backend=f"det_{NATIVE}", env=OVER_NCCL)
+    results = launch(initialised_again_with_a_device)
     pair = raw(expected_sum(ROWS[1:]))
     assert results == [[(rank and pair, SUM)] * 2 for rank in range(RANKS)]
