@@ -14,8 +14,6 @@ from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.records.compare import Comparison
-from megatron_det.records.run import load_run
-from megatron_det.records.trace import compare_with_traces
 from megatron_det.training import arguments, launch, verify
 
 
@@ -92,7 +90,7 @@ def _compare_again(folder: Path, pair: Sequence[_Launch], suffix: str, flags: li
     run_dirs = verify.claim(folder, [name + suffix for name, _, _ in pair])
     for index, (run_dir, (_, recipe, nproc)) in enumerate(zip(run_dirs, pair, strict=True)):
         recipe.launch(run_dir, nproc, *flags, perturbed=index > 0)
-    return compare_with_traces(*map(load_run, run_dirs))
+    return verify.compare(*run_dirs)
 
 
 def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
@@ -102,8 +100,7 @@ def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int
     print("Launch 2 of 2, with perturbed timing", file=sys.stderr)
     recipe.launch(second, args.nproc, perturbed=True)
     rerun = functools.partial(_compare_again, folder, [(d.name, recipe, args.nproc) for d in (first, second)])
-    comparison = compare_with_traces(load_run(first), load_run(second))
-    return diff.report(verify.with_origin(comparison, rerun), as_json=args.json)
+    return diff.report(verify.with_origin(verify.compare(first, second), rerun), as_json=args.json)
 
 
 def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
@@ -114,15 +111,14 @@ def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespac
         print(f"Launch {index + 1} of {len(names)}: {names[index]} (DP x PP)", file=sys.stderr)
         variant.launch(run_dir, nproc, perturbed=index > 0)
 
-    runs = [load_run(run_dir) for run_dir in run_dirs]
-    comparisons = [compare_with_traces(runs[0], run) for run in runs]
+    comparisons = [verify.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
     if odd := next((index for index, each in enumerate(comparisons) if each.verdict == "differs"), None):
         rerun = functools.partial(_compare_again, folder, [(names[i], *launches[i]) for i in (0, odd)])
         comparisons[odd] = verify.with_origin(comparisons[odd], rerun)
     different = [comparison for comparison in comparisons if not comparison.identical]
     reports, table = [], []
-    for name, (_, nproc), run, comparison in zip(names, launches, runs, comparisons, strict=True):
-        last = run.steps[max(run.steps)]
+    for name, (_, nproc), comparison in zip(names, launches, comparisons, strict=True):
+        last = comparison.b.steps[max(comparison.b.steps)]
         reports.append({"layout": name, "ranks": nproc, "state": last.get("state"), **comparison.to_json()})
         verdict = f"differs from step {comparison.first.step}" if comparison.first else comparison.verdict
         table.append(

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from megatron_det.errors import InputError
 from megatron_det.records.compare import Comparison
+from megatron_det.records.run import load_run
+from megatron_det.records.trace import compare_with_traces
 from megatron_det.training import arguments, jitter
 from megatron_det.training.local_ranks import end_with_the_parent
 from megatron_det.training.script import split_flags
@@ -95,6 +97,14 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
         process.send_signal(signal.SIGINT)
         process.wait()
         raise
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    """Two launches' records. The folders that each was given to write in are no difference between them."""
+    comparison = compare_with_traces(load_run(first), load_run(second))
+    folders = {flag.removeprefix("--").replace("-", "_") for flag in _OUTPUTS}
+    others = {name: pair for name, pair in comparison.arguments.items() if name not in folders}
+    return dataclasses.replace(comparison, arguments=others)
 
 
 def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:

@@ -20,7 +20,7 @@ PIPELINE = f"--deterministic-mode {PP2} {DROPOUT}"
 RECOMPUTE = f"--deterministic-mode {VPP} {DROPOUT} {OVERLAP} --bf16 --recompute-granularity full"
 SELECTIVE = f"--deterministic-mode {TP2} {DROPOUT} --recompute-granularity selective --num-layers 2"
 TENSOR = f"--deterministic-collectives {TP2} --num-layers 2"
-BUCKETS = "--deterministic-mode --overlap-grad-reduce --num-layers 2 --ddp-bucket-size"
+BUCKETS = "--deterministic-mode --overlap-grad-reduce --num-layers 2 --clip-grad 0 --ddp-bucket-size"
 ORDERED = f"--deterministic-collectives {OVERLAP} --num-layers 2 --ddp-bucket-size"
 EXPERTS = (
     "--deterministic-mode --num-layers 1 --num-experts 4 --expert-model-parallel-size 2 --disable-bias-linear"
@@ -136,6 +136,9 @@ def _train(name, folder):
             case.plant(trainer)
         with Recorder(folder / name, trainer.model, trainer.optimizer, **case.options) as recorder:
             recorder.step(1, trainer.step())
+            if name.endswith("buckets") and dist.get_rank() == 0:
+                weights = trainer.model[0].module.named_parameters()
+                torch.save({key: weight.main_grad for key, weight in weights}, folder / f"{name}.pt")
             if plants and not case.early:
                 case.plant(trainer)
             recorder.step(2, trainer.step())
@@ -212,6 +215,14 @@ def test_native_sums_in_other_buckets_are_a_collectives_order(between, other):
     origin = between("buckets", other).origin
     assert (origin.step, origin.phase, origin.cause) == (1, "collective", "collective"), str(origin)
     assert "--deterministic-collectives" in origin.advice[0]
+
+
+def test_other_buckets_are_traced_to_the_first_module_whose_reduced_gradient_differs(trained, between):
+    a, b = (torch.load(trained[0] / f"{name}.pt") for name in ("buckets", "other-buckets"))
+    first = next(name for name in a if not torch.equal(a[name], b[name]))
+    origin = between("buckets", "other-buckets").origin
+    # Every replica receives the same sum, and the lowest is named.
+    assert (origin.rank, origin.module) == (0, first.rpartition(".")[0]), str(origin)
 
 
 def test_a_fault_is_found_across_layouts_and_named_by_the_second_runs_rank(between):

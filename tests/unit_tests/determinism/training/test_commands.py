@@ -73,6 +73,7 @@ def test_verify_trains_on_text_and_finds_every_step_identical(verified):
     assert steps(folder / "first")[-1]["lm loss"] < steps(folder / "first")[0]["lm loss"] - 0.5
     assert "step 20/20" in err and "Warning" not in err
     assert list((folder / "second-tensorboard").glob("events.*")) and not Path("unused").exists()
+    assert json.loads(out)["arguments"] == {}
 
 
 def test_a_run_killed_at_step_15_resumes_into_the_same_record(verified, tmp_path):
