@@ -4,18 +4,27 @@ import functools
 import os
 
 import pytest
+import torch
 
 from megatron_det.compat import stack
 from megatron_det.determinism import check
 from megatron_det.testing import RankError, run_on_ranks
 
-from ..collectives.reference import OVER_NCCL
 from .rows import reference_key, run_alone, run_rows
 from .table import MODELS, RANKS, ROWS
 
+
+def devices_for(row):
+    """Ranks can share a GPU over det_gloo. Native gloo cannot send CUDA tensors."""
+    return 1 if row[2] == "fixed-order" else RANKS
+
+
 CASES = [
     *(pytest.param(("cpu", row), id="-".join(row)) for row in ROWS if not MODELS[row[0]].packages),
-    *(pytest.param(("gpu", row), id="-".join(["gpu", *row]), marks=pytest.mark.gpu) for row in ROWS),
+    *(
+        pytest.param(("gpu", row), id="-".join(["gpu", *row]), marks=pytest.mark.gpu(devices_for(row)))
+        for row in ROWS
+    ),
 ]
 
 
@@ -27,10 +36,9 @@ def outcomes_on(request):
 
     @functools.cache
     def launch(device):
-        rows = [row for row in ROWS if (device, row) in selected]
-        rows = [row for row in rows if device == "cpu" or not MODELS[row[0]].unmet_need()]
+        rows = [row for row in ROWS if (device, row) in selected and (device == "cpu" or can_run(row))]
         # The mode's variables must be set before Transformer Engine is imported.
-        env = {**check(env=dict(os.environ)).defaults, **OVER_NCCL}
+        env = check(env=dict(os.environ)).defaults
         if device == "cpu" and stack.gpu_in_use():
             env = {**env, "CUDA_VISIBLE_DEVICES": ""}
         try:
@@ -40,6 +48,10 @@ def outcomes_on(request):
             return error
 
     return launch
+
+
+def can_run(row):
+    return torch.cuda.device_count() >= devices_for(row) and not MODELS[row[0]].unmet_need()
 
 
 @pytest.fixture

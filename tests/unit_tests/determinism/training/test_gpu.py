@@ -50,14 +50,15 @@ def test_native_nccl_repeats_and_only_fixed_order_ignores_the_bucket_size(tmp_pa
     assert steps(tmp_path / "ring") == steps(tmp_path / "tree")
 
 
+@pytest.mark.parametrize("backend", ["det_gloo", "det_nccl"])
 @pytest.mark.parametrize("model", ["", "--bf16", f"--bf16 {MOE} --moe-aux-loss-coeff 0.01"])
-def test_layout_invariance_and_resume(tmp_path, model):
+def test_layout_invariance_and_resume(tmp_path, model, backend):
     common = f"--layout-invariant {DROPOUT} {model}"
     saves = f"--save {tmp_path}/saves --load {tmp_path}/saves"
     run(1, {"one": common, "control": f"--deterministic-collectives {DROPOUT} {model}"}, tmp_path)
     layouts = {"dp4": f"{OVERLAP} --ddp-bucket-size 100000", "pp2": f"{PP2} --recompute-granularity full"}
     plan = {name: f"{common} {flags}" for name, flags in layouts.items()}
-    run(4, {**plan, "moved": f"{common} {PP2} {saves} --exit-interval 2"}, tmp_path)
-    run(3, {"moved": f"{common} {SHARDED} {saves}"}, tmp_path)
+    run(4, {**plan, "moved": f"{common} {PP2} {saves} --exit-interval 2"}, tmp_path, backend)
+    run(3, {"moved": f"{common} {SHARDED} {saves}"}, tmp_path, backend)
     for name in (*layouts, "moved"):
         assert steps(tmp_path / name) == steps(tmp_path / "one") != steps(tmp_path / "control"), name
