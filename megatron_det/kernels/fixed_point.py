@@ -6,6 +6,7 @@ Every device gives the same integers. Nothing here waits for the device.
 
 import functools
 import importlib.util
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ LIMB_BITS = 31
 
 _ROW = 2**16  # this many terms of 2**46 add up below 2**63
 _PIECE = {"cpu": 2**16, "cuda": 2**22}  # the first stays in cache
+_thread = threading.local()
 
 
 def accumulate(total: torch.Tensor, values: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
@@ -50,17 +52,23 @@ def accumulate_with_torch(
 def accumulate_with_numpy(
     total: torch.Tensor, values: torch.Tensor, exponent: int, peak: torch.Tensor
 ) -> None:
-    """On the host, numpy's casts and its cost for each call are well below torch's."""
-    if not values.numel():
-        return
-    sums, top = total.numpy(), peak.numpy()
-    with np.errstate(invalid="ignore", over="ignore"):  # `peak` reports those
-        for start, piece, floats, integers in _host_pieces(values):
-            np.abs(piece, out=floats)
-            np.maximum(top, floats.view(np.int32).max(), out=top)
-            np.multiply(piece, np.float32(2.0**exponent), out=floats)
-            integers[:] = np.rint(floats, out=floats)
-            sums[start : start + len(piece)] += integers
+    """On the host, numpy's cost for each call is well below torch's, and it has no vector cast to int64.
+
+    Adding 1.5 * 2**52 grid steps in float64 rounds to the grid, and leaves the integer in the low bits.
+    """
+    if values.dtype != torch.float32 or not values.numel():
+        return accumulate_with_torch(total, values, exponent, peak)
+    floats, sums, top = values.detach().numpy(), total.numpy(), peak.numpy()
+    # As integers, the signed maximum is the largest positive float, and the unsigned one the most negative.
+    size = max(int(floats.view(np.int32).max()), int(floats.view(np.uint32).max()) & 0x7FFFFFFF)
+    limit, shift, shift_bits = _shift_for(exponent)
+    if size >= limit:
+        return accumulate_with_torch(total, values, exponent, peak)
+    top[...] = max(int(top), size)
+    for start in range(0, len(floats), _ROW):
+        integers, window = _shifted(floats[start : start + _ROW], shift), sums[start : start + _ROW]
+        integers -= shift_bits
+        window += integers
 
 
 def to_float(out: torch.Tensor, total: torch.Tensor, exponent: int) -> None:
@@ -100,23 +108,30 @@ def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: tor
 
 
 def add_squares_with_numpy(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
-    total, factor = 0, scale.numpy()
-    for _, piece, floats, integers in _host_pieces(values):
-        np.square(np.multiply(piece, factor, out=floats), out=floats)
-        integers[:] = np.rint(floats, out=floats)
-        total += int(integers.sum())
+    floats, factor, total = values.detach().float().numpy(), scale.numpy(), 0
+    _, shift, shift_bits = _shift_for(0)
+    for start in range(0, len(floats), _ROW):
+        squares = floats[start : start + _ROW] * factor
+        squares *= squares
+        total += (int(_shifted(squares, shift).sum()) - len(squares) * shift_bits) % 2**64
     limbs.numpy()[:] += divmod(total, 2**LIMB_BITS)
 
 
-def _host_pieces(flat: torch.Tensor) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """Each piece's start, its values as float32, and float32 and int64 scratch of its length."""
-    values = flat.detach().numpy() if flat.dtype == torch.float32 else None
-    size = min(flat.numel(), _ROW)
-    floats, integers = np.empty(size, np.float32), np.empty(size, np.int64)
-    for start in range(0, flat.numel(), _ROW):
-        part = slice(start, start + _ROW)
-        piece = flat.detach()[part].float().numpy() if values is None else values[part]
-        yield start, piece, floats[: len(piece)], integers[: len(piece)]
+@functools.cache
+def _shift_for(exponent: int) -> tuple[int, float, int]:
+    """The float32 bits of the least magnitude that is too large to shift, then the shift and its bits."""
+    limit = 2.0 ** (51 - exponent)
+    return int(np.float32(limit).view(np.int32)), 3 * limit, int(np.float64(3 * limit).view(np.int64))
+
+
+def _shifted(floats: np.ndarray, shift: float) -> np.ndarray:
+    """The bits of `floats + shift` in float64, in this thread's scratch, which stays in cache."""
+    if not hasattr(_thread, "doubles"):
+        _thread.doubles = np.empty(_ROW)
+    doubles = _thread.doubles[: len(floats)]
+    doubles[:] = floats
+    doubles += shift
+    return doubles.view(np.int64)
 
 
 def _fused(values: torch.Tensor) -> bool:

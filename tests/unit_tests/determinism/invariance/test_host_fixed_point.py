@@ -28,3 +28,15 @@ def test_numpy_and_torch_give_the_same_integers(dtype, count):
         high, low = limbs.tolist()
         results.append((total.numpy().tobytes(), peak.item(), (high << fixed_point.LIMB_BITS) + low))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("exponent", [-60, 0, 48, 120])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_numpy_and_torch_agree_on_both_sides_of_the_fast_paths_limit(exponent, sign):
+    for steps in (0.5, 1.5, 2.5, 2**51 - 2**27, 2**51, 2**51 + 2**28, 2**60):
+        values, results = torch.tensor([steps, 0.25]).mul(sign * 2.0**-exponent), []
+        for accumulate in (fixed_point.accumulate_with_torch, fixed_point.accumulate_with_numpy):
+            total, peak = torch.zeros(2, dtype=torch.int64), torch.zeros((), dtype=torch.int32)
+            accumulate(total, values, exponent, peak)
+            results.append((total.tolist(), peak.view(torch.float32).item()))
+        assert results == [([sign * round(steps), 0], steps * 2.0**-exponent)] * 2
