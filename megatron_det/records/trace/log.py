@@ -1,20 +1,21 @@
 """The events of the step under way, whose digests may still be on the device."""
 
-import hashlib
+import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from megatron_det.compat.module_calls import plain
+from megatron_det.compat.stack import gpu_in_use
+from megatron_det.errors import InputError
 from megatron_det.kernels.digest import Digests, as_words
 from megatron_det.records.trace.format import EVENT, Label
 
 NO_DIGEST = -1
 NO_MICROBATCH = -1
-
-_CONDENSED_FROM = 2**15  # bytes
-_WIDTH = 1021  # a prime, so that the rows of no usual shape line up with these
 
 
 class EventLog:
@@ -27,6 +28,7 @@ class EventLog:
         self.lock = threading.RLock()
         self._numbers: dict[Label, int] = {}
         self._digests = Digests()
+        self._hash = None if gpu_in_use() else _fast_hash()
         self._rows: list[tuple[int, int, int, int]] = []
         self._only_if_changed: list[tuple[int, int]] = []
         self._known = [0]
@@ -43,8 +45,8 @@ class EventLog:
         values = plain(tensor)
         if values is None:
             return NO_DIGEST
-        if offset is None and values.is_cpu:
-            return self.known(_on_a_cpu(values))
+        if offset is None and self._hash and values.is_cpu:
+            return self.known(self._hash(as_words(values)[0].numpy()))
         with self.lock:
             return self._digests.add(values, offset or 0)
 
@@ -77,17 +79,12 @@ class EventLog:
         )
 
 
-def _on_a_cpu(tensor: Tensor) -> int:
-    """A digest that need not add up over shards, for a CPU, which adds much faster than it multiplies or hashes.
-
-    A large tensor's 64-bit words are laid in rows, and only the sums of the rows and columns are hashed. To go
-    unseen, changes must cancel in every row and every column, which takes at least four of them.
-    """
-    data, hashed = as_words(tensor)[0].numpy().view(np.uint8), hashlib.sha256()
-    if len(data) >= _CONDENSED_FROM:
-        whole = len(data) - len(data) % (8 * _WIDTH)
-        table, data = data[:whole].view(np.int64).reshape(-1, _WIDTH), data[whole:]
-        hashed.update(np.add.reduce(table, 0))
-        hashed.update(np.add.reduce(table, 1))
-    hashed.update(data.data)
-    return int.from_bytes(hashed.digest()[:8], "little")
+def _fast_hash() -> Callable[[Any], int]:
+    """For digests that need not add up over shards. A CPU computes XXH3 about as fast as it reads memory."""
+    try:
+        from xxhash import xxh3_64_intdigest
+    except ImportError:
+        raise InputError(
+            f"A trace without a GPU needs xxhash. Run `{sys.executable} -m pip install xxhash`."
+        ) from None
+    return xxh3_64_intdigest

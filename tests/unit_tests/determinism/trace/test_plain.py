@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import sys
 
 import pytest
 import torch
@@ -137,6 +138,13 @@ def test_a_large_tensors_digest_changes_with_any_bit_any_two_signs_and_the_order
         log.add(0, 0, log.digest(each.view(dtype)))
     digests = log.drain()["digest"].tolist()
     assert digests[0] == digests[1] and len(set(digests)) == 4
+
+
+def test_without_xxhash_a_trace_says_what_to_install_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xxhash", None)
+    with pytest.raises(InputError, match="pip install xxhash"):
+        plain.train(tmp_path, trace=True)
+    assert not list(tmp_path.rglob("*.bin"))
 
 
 def _module_backward_hook(model, _):
