@@ -5,7 +5,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import count_of, print_json, print_table
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int64": "int64"}
@@ -68,7 +68,8 @@ def _report(args: argparse.Namespace) -> None:
         setting = {"backend": backend, "ranks": ranks, "dtype": args.dtype, "samples": args.samples}
         print_json({**setting, "results": [dataclasses.asdict(result) for result in results]})
         return
-    print(f"{ranks} rank(s) on {backend}, {args.dtype}: the median of {args.samples} samples\n")
+    samples = count_of(args.samples, "sample")
+    print(f"{count_of(ranks, 'rank')} on {backend}, {args.dtype}: the median of {samples}\n")
     print_table(
         ["operation", "size", "method", "time", "against native", "peak scratch"],
         (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import count_of, print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.training import arguments, launch
@@ -151,7 +151,8 @@ def _print_leaderboards(rows: list[Row]) -> None:
 
 
 def _print_ratios(setting: dict[str, Any], rows: list[Any]) -> None:
-    print(f"{setting['ranks']} rank(s) on {setting['device']}, the median of {setting['rounds']} rounds")
+    ranks, rounds = count_of(setting["ranks"], "rank"), count_of(setting["rounds"], "round")
+    print(f"{ranks} on {setting['device']}, the median of {rounds}")
     for name, recipe in setting["recipes"].items():
         print(f"{name}: {recipe['parameters']:,} parameters on rank 0, {recipe['tokens']:,} tokens a step")
     print()

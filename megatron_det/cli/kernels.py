@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import count_of, print_json, print_table
 from megatron_det.compat import probes, stack
 from megatron_det.errors import InputError
 from megatron_det.kernels import check, installed, manifest, records
@@ -118,7 +118,9 @@ def _list(args: argparse.Namespace) -> int:
     else:
         columns = ("family", "status", "needs", "id")
         print_table((*columns[:3], "kernel"), ([row[column] for column in columns] for row in rows))
-        print(f"\n{len(rows)} kernels: {_counted(row['status'] for row in rows) or 'none has that status'}.")
+        print(
+            f"\n{count_of(len(rows), 'kernel')}: {_counted(row['status'] for row in rows) or 'none has that status'}."
+        )
     return HOLDS
 
 
@@ -138,7 +140,7 @@ def _check(args: argparse.Namespace) -> int:
         hazards = _counted(f"with {hazard.kind}" for hazard in report.hazards)
         hazards = hazards and f" Hazards: {hazards}" + ("." if listed else " (--hazards lists them).")
         verdict = _counted(problem.kind for problem in report.problems) or "all are registered"
-        print(f"{report.kernels} kernels: {verdict}.{hazards}")
+        print(f"{count_of(report.kernels, 'kernel')}: {verdict}.{hazards}")
     return DIFFERS if report.problems else HOLDS
 
 

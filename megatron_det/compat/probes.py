@@ -53,10 +53,14 @@ def triton_version() -> str | None:
 
 def megatron_version() -> str | None:
     """From the source that an import finds: a checkout on PYTHONPATH may hide an installed wheel."""
-    if imported := getattr(sys.modules.get("megatron.core"), "__version__", None):
-        return str(imported)
     source = _package_file("megatron.core", "package_info.py")
-    return runpy.run_path(str(source)).get("__version__", "unknown") if source else None
+    version = getattr(sys.modules.get("megatron.core"), "__version__", None)
+    if source is None:
+        return version
+    version = str(version or runpy.run_path(str(source)).get("__version__", "unknown"))
+    # Megatron appends the commit of any repository around it, such as the one that holds the user's venv.
+    is_checkout = (source.parents[2] / ".git").exists()
+    return version if is_checkout else version.partition("+")[0]
 
 
 def nccl_version() -> str | None:

@@ -75,7 +75,8 @@ def replay(case: Case, mode: Mode, runs: int) -> Result:
         function, args, kwargs = build(case, _SETTINGS[mode])
         with triton_hooks.launches(lambda kernel: launched.add(f"{kernel.__module__}.{kernel.__name__}")):
             values = assert_replays(function, args, kwargs, runs=runs, stressors=stressors)
-        outcome, detail = (ERROR, flaw) if (flaw := _flaw(case, values, launched)) else (SAME, "")
+        flaw = _flaw(case, (args, kwargs), values, launched)
+        outcome, detail = (ERROR, flaw) if flaw else (SAME, "")
     except BitMismatch as mismatch:
         outcome, detail = DIFFERS, str(mismatch.differences[0])
     except Exception as error:
@@ -105,15 +106,19 @@ def build(case: Case, setting: Setting) -> tuple[Callable[..., Any], tuple[Any, 
     )
 
 
-def _flaw(case: Case, values: dict[str, Any], launched: set[str]) -> str:
+def _flaw(case: Case, inputs: Any, values: dict[str, Any], launched: set[str]) -> str:
     """What would make equal bytes prove nothing."""
     from megatron_det.compat import compiled
+    from megatron_det.testing.comparison import leaves
 
     if compiled.is_compiled(load(case.target)):
         if not compiled.graph_count():
             return "nothing was compiled, so the function ran eagerly"
     elif case.triton and not launched:
         return "no Triton kernel was launched, so a fallback ran"
+    wants_gradients = any(getattr(value, "requires_grad", False) for _, value in leaves(inputs, ""))
+    if wants_gradients and not any(name.endswith("grad") for name in values):
+        return "an input asks for a gradient, and backward gave none"
     for name, value in values.items():
         if hasattr(value, "isnan") and value.isnan().any():
             return f"{name} has NaN, which hides a difference"

@@ -118,7 +118,7 @@ class _Attachment:
     def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         result = call()
         self.step = result[0]
-        if self.guarantee and self.step and self.args.load:
+        if self.step and self.args.load:
             note = resume_note.read(checkpoint_folder.step_folder(self.args.load, self.step))
             if note is not None and os.environ.get("RANK", "0") == "0":
                 resume_note.warn_if_bits_change(note, self.args)

@@ -61,6 +61,8 @@ def test_a_hang_is_an_error_and_the_time_limit_is_not(outcomes):
         ("time:perf_counter", (), {}, "differs", "output"),
         ("torch:log", (zeros(4).then(lambda x: x - 1),), {}, "error", "has NaN"),
         ("torch:exp", (fp32(4),), {"triton": True}, "error", "a fallback ran"),
+        ("torch:exp", (fp32(4).grad,), {}, "same", ""),
+        ("torch:detach", (fp32(4).grad,), {}, "error", "backward gave none"),
         ("torch:exp", (), {}, "error", "TypeError"),
     ],
 )

@@ -181,6 +181,11 @@ def test_verify_takes_a_script_and_several_layouts():
     assert len({tuple(row[2:]) for row in rows}) == 1
 
 
+def test_the_documented_modules_need_no_import_of_their_own():
+    code = "import megatron_det as m; m.determinism.check, m.testing.assert_replays, m.collectives.observe"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_help_does_not_import_torch():
     code = """
 import contextlib, sys
