@@ -9,9 +9,10 @@ import pickle
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -76,7 +77,8 @@ def start_ranks(
         store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        results = _collect(readers, context.processes, timeout)
+        with _exit_on_sigterm():
+            results = _collect(readers, context.processes, timeout)
         del store
         return results
     finally:
@@ -88,6 +90,17 @@ def start_ranks(
             process.join()
         for connection in readers + writers:
             connection.close()
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM skips all clean-up, and what the ranks have started would live on."""
+    is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread() and is_default:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def _collect(readers: tuple[Connection, ...], processes: list[Any], timeout: float | None) -> list[Any]:

@@ -122,6 +122,28 @@ def test_a_fault_ends_every_rank(fault, expected, message):
     assert_all_end(ranks)
 
 
+WITH_A_HELPER = """
+import subprocess, time
+from megatron_det.training.local_ranks import start_ranks
+
+def rank():
+    subprocess.Popen(["sleep", "300"], stdout=subprocess.DEVNULL)
+    print("step 1/1", flush=True)
+    time.sleep(300)
+
+start_ranks(rank, (), 1, start_method="fork")
+"""
+
+
+def test_sigterm_also_ends_what_the_ranks_started():
+    process = subprocess.Popen([sys.executable, "-c", WITH_A_HELPER], text=True, stdout=subprocess.PIPE)
+    family = wait_for_step(process, 1)
+    assert "sleep" in [member.name() for member in family]
+    process.terminate()
+    assert finish(process)[0] == 143
+    assert_all_end(family)
+
+
 def test_a_folder_that_holds_another_run_gets_one_message(verified):
     run_dir = verified[0] / "first"
     before = {path: path.read_bytes() for path in run_dir.iterdir()}
