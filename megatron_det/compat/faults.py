@@ -17,6 +17,7 @@ from megatron_det.compat.patches import Patches
 def install(patches: Patches) -> None:
     _resume_torch_adam(patches)
     _pair_batched_sends(patches)
+    _keep_cached_loss_mask(patches)
     _pass_gloo_groups(patches)
     _bind_router_gemm(patches)
     _accept_force_all_reduce(patches)
@@ -97,6 +98,26 @@ def _pair_batched_sends(patches: Patches) -> None:
         return dist.batch_isend_irecv(ops) if ops else []
 
     patches.set(p2p_communication, "_batched_p2p_ops", paired)
+
+
+def _keep_cached_loss_mask(patches: Patches) -> None:
+    """Before 0.21, the dataset masks its first sample's padding in the loss mask that it caches for all.
+
+    So a sample's loss depends on which one its process read first, and a resume or another layout diverges.
+    """
+    from megatron.core.datasets.gpt_dataset import GPTDataset
+
+    get_sample = GPTDataset.__getitem__
+
+    @functools.wraps(get_sample)
+    def get_and_mend(self: Any, index: Any) -> Any:
+        is_first = getattr(self, "cached_loss_mask", None) is None
+        sample = get_sample(self, index)
+        if is_first and getattr(self, "cached_loss_mask", None) is not None:
+            self.cached_loss_mask = torch.ones_like(self.cached_loss_mask)  # no other kind is cached
+        return sample
+
+    patches.set(GPTDataset, "__getitem__", get_and_mend)
 
 
 def _pass_gloo_groups(patches: Patches) -> None:

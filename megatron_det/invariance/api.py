@@ -89,6 +89,7 @@ class LayoutInvariance:
         self._optimizer = optimizer
         self._gradients = Gradients(model, self._groups, self._grid, self._patches)
         self._patches.set(optimizer, "get_grad_norm", functools.partial(self._norm, lambda main: main.grad))
+        self._patches.set(optimizer, "count_zeros", self._count_zeros)
         for _, module in parameters.global_modules(model):
             if parameters.is_a(module, "TransformerLayer"):
                 self._patches.keep(module.register_forward_pre_hook(self._seed_layer))
@@ -135,13 +136,21 @@ class LayoutInvariance:
         return self._norm(lambda main: main)
 
     def _norm(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> float:
+        return norms.exact_norm(self._own_share(tensor_of), (self._groups.dp_cp, self._groups.mp))
+
+    def _count_zeros(self) -> int:
+        return norms.count_zeros(
+            self._own_share(lambda main: main.grad), (self._groups.dp_cp, self._groups.mp)
+        )
+
+    def _own_share(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> list[torch.Tensor]:
         mains = [
             main for part in optimizers.parts(self._optimizer) for main in optimizers.counted_parameters(part)
         ]
         tensors = [tensor for main in mains if (tensor := tensor_of(main)) is not None]
-        if not self._optimizer.config.use_distributed_optimizer:
-            tensors = norms.share_of(tensors, self._groups.dp_cp)
-        return norms.exact_norm(tensors, (self._groups.dp_cp, self._groups.mp))
+        if self._optimizer.config.use_distributed_optimizer:
+            return tensors
+        return norms.share_of(tensors, self._groups.dp_cp)
 
     def _seed_layer(self, layer: Any, args: Any) -> None:
         if self._step is not None:

@@ -1,4 +1,4 @@
-"""Norms that do not depend on how their tensors are cut or spread over ranks."""
+"""Norms and counts that do not depend on how their tensors are cut or spread over ranks."""
 
 import math
 from collections.abc import Sequence
@@ -34,6 +34,16 @@ def exact_norm(tensors: Sequence[torch.Tensor], groups: Sequence[Any]) -> float:
     high, low = limbs.tolist()
     norm = math.ldexp(math.sqrt((high << fixed_point.LIMB_BITS) + low), -exponent)
     return torch.tensor(norm, dtype=torch.float32).item()
+
+
+def count_zeros(tensors: Sequence[torch.Tensor], groups: Sequence[Any]) -> int:
+    """In integers. Some versions of Megatron count in float32, which rounds from 2**24 on."""
+    total = torch.tensor(sum(tensor.numel() for tensor in tensors), device=stack.device())
+    if tensors:
+        total -= torch.stack([tensor.count_nonzero() for tensor in tensors]).sum()
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    return int(total)
 
 
 def share_of(tensors: Sequence[torch.Tensor], group: Any) -> list[torch.Tensor]:

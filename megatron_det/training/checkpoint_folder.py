@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from pathlib import Path
+from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.files import read_text
@@ -28,6 +29,20 @@ def latest(root: str | Path) -> Path | None:
             f"{tracker} is corrupt: it should hold a step number. Write the last good step into it."
         )
     return step_folder(root, int(text))
+
+
+def of_a_script(args: Any, root: str | None, step: int | None = None) -> list[Path]:
+    """Where Megatron-LM's `args` put the checkpoints of `step`, or the latest, with the one that it loads first.
+
+    Its non-persistent checkpoints have a root of their own, and win a tie.
+    """
+    roots = [root] if root else []
+    if getattr(args, "non_persistent_ckpt_type", None) == "global":
+        other = args.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
+        roots[:0] = [other] if other else []
+    folders = [step_folder(each, step) if step else latest(each) for each in roots]
+    found = [folder for folder in folders if folder and folder.is_dir()]
+    return sorted(found, key=lambda folder: "" if folder.name == "release" else folder.name, reverse=True)
 
 
 def to_load(args: argparse.Namespace) -> Path | None:

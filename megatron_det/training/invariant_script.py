@@ -41,8 +41,8 @@ class InvariantScript:
             microbatches = args.global_batch_size // args.micro_batch_size
             batches.check_data_parallel_size(args.world_size // model_size, microbatches, multiple=1)
         result = call()
-        if args.load and (last := checkpoint_folder.latest(args.load)):
-            resume_note.adopt_grid(resume_note.read(last), args)
+        if folders := checkpoint_folder.of_a_script(args, args.load, getattr(args, "ckpt_step", None)):
+            resume_note.adopt_grid(resume_note.read(folders[0]), args)
         if args.gradient_grid is None:
             args.gradient_grid = batches.DEFAULT_GRID
         return result

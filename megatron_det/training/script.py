@@ -111,6 +111,8 @@ class _Attachment:
             setattr(args, level.attribute, self.guarantee >= level)
         if stack.gpu_in_use() and _started_by_us() and launch.ranks_outnumber_gpus():
             args.local_rank = stack.device().index
+        if getattr(args, "async_save", False) and not stack.gpu_in_use():
+            raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
         if self.guarantee:
             determinism.enable_deterministic_mode(args)
         return result
@@ -118,19 +120,18 @@ class _Attachment:
     def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         result = call()
         self.step = result[0]
-        if self.step and self.args.load:
-            note = resume_note.read(checkpoint_folder.step_folder(self.args.load, self.step))
-            if note is not None and os.environ.get("RANK", "0") == "0":
-                resume_note.warn_if_bits_change(note, self.args)
+        folders = checkpoint_folder.of_a_script(self.args, self.args.load, self.step) if self.step else []
+        note = resume_note.read(folders[0]) if folders else None
+        if note is not None and os.environ.get("RANK", "0") == "0":
+            resume_note.warn_if_bits_change(note, self.args)
         return result
 
     def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         import torch.distributed as dist
 
         result = call()
-        if self.guarantee and self.args.save and dist.get_rank() == 0:
-            folder = checkpoint_folder.step_folder(self.args.save, given["iteration"])
-            if folder.is_dir():
+        if self.guarantee and dist.get_rank() == 0:
+            for folder in checkpoint_folder.of_a_script(self.args, self.args.save, given["iteration"]):
                 resume_note.write(folder, self.args)
         return result
 

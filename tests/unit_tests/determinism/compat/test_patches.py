@@ -95,6 +95,24 @@ def test_training_fails_without(module, patch, ranks, flags):
         run_on_ranks(_train_without, ranks, module, patch, flags)
 
 
+def _masks_ignore_the_order():
+    from megatron.core.datasets.gpt_dataset import GPTDataset
+
+    from megatron_det.training.data import Samples
+
+    def masks(get_sample, order):
+        dataset = Samples(arguments("--mock-data"))._epoch(0)
+        dataset._pad_token_id = int(dataset._query_document_sample_shuffle_indices(0)[0][3])
+        return {index: get_sample(dataset, index)["loss_mask"].tolist() for index in order}
+
+    forms = GPTDataset.__getitem__, GPTDataset.__getitem__.__wrapped__
+    return [masks(form, (0, 1)) == masks(form, (1, 0)) for form in forms]
+
+
+def test_a_loss_mask_depends_on_the_first_sample_without_its_mend():
+    assert run_on_ranks(_masks_ignore_the_order, 1) == [[True, not _is_oldest()]]
+
+
 def _resume_with_a_shared_step(folder):
     flags = f"--deterministic-mode {SHARDED} --train-iters 3"
     train(f"{flags} --run-dir {folder}/straight")

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_det.invariance.norms import exact_norm
+from megatron_det.invariance.norms import count_zeros, exact_norm
 from megatron_det.kernels import fixed_point
 
 floats = st.floats(-1000, 1000, width=32)
@@ -55,6 +55,11 @@ def test_a_norm_does_not_depend_on_the_cuts(seed, cuts, scale):
     norm = exact_norm([values], ())
     assert exact_norm(values.tensor_split(sorted(cuts))[::-1], ()) == norm
     assert norm == pytest.approx(values.double().norm().item(), rel=2**-23, abs=0)
+
+
+def test_zeros_are_counted_exactly_beyond_float32s_integers():
+    tensors = [torch.zeros(1).expand(2**24), torch.tensor([0.0, -0.0, 1e-30]), torch.zeros(1)]
+    assert count_zeros(tensors, ()) == 2**24 + 3 != torch.tensor(2.0**24 + 3).item()
 
 
 def check_triton_against_torch(device):

@@ -104,10 +104,23 @@ def test_a_layout_invariant_script_resumes_on_another_layout_and_optimizer(tmp_p
 
 
 @needs_training
+def test_a_non_persistent_checkpoint_remembers_the_grid_and_the_settings(tmp_path):
+    flags = (
+        f"--layout-invariant --save {tmp_path}/saves --load {tmp_path}/saves --save-interval 9 "
+        "--non-persistent-ckpt-type global --non-persistent-save-interval 2 --exit-interval 2"
+    )
+    attached(1, f"{flags} --gradient-grid 40")
+    assert not (tmp_path / "saves/iter_0000002").exists()
+    (warning,) = attached(1, f"{flags} --micro-batch-size 3")[0]
+    assert "micro_batch_size was 2 and is 3" in warning and "gradient_grid" not in warning
+
+
+@needs_training
 @pytest.mark.parametrize(
     ("ranks", "flags", "message"),
     [
         (1, "--deterministic-mode --cross-entropy-loss-fusion", "cross-entropy fusion"),
+        (1, "--async-save --use-persistent-ckpt-worker --save unused --save-interval 1", "needs a GPU"),
         (4, "--layout-invariant", "sizes that work: 1, 2, 3, 6"),
         (1, f"--layout-invariant {SHARDED} --save unused --save-interval 1", "fully-reshardable"),
     ],
