@@ -75,7 +75,7 @@ def test_the_gate_passes_within_its_limit_under_torchrun(tmp_path):
     launcher = [*torchrun.split(), "--local-addr", "127.0.0.1", "-m", "megatron_det"]
     done = bench(launcher, f"{flags} --run-dir runs", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("2 rank(s)") == done.stdout.count("OK: the highest ratio") == 1
+    assert done.stdout.count("2 ranks on") == done.stdout.count("OK: the highest ratio") == 1
     kept = {
         path.name: {each.name for each in path.iterdir()} for path in (tmp_path / "runs" / "moe").iterdir()
     }
