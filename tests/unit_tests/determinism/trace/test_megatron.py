@@ -62,13 +62,16 @@ def flip_weight_gradient(trainer):
     find(trainer.model, "decoder.layers.1.mlp.linear_fc1").weight.register_hook(faults.flipped)
 
 
-def flip_weight(trainer):
-    weight = find(trainer.model, "decoder.layers.1.mlp.linear_fc1").weight
-    faults.flip_(weight)
+def flip_weights(trainer):
+    """The last bit of every element, since the update can round any one such flip away."""
+    find(trainer.model, FC1).weight.data.view(torch.int32).bitwise_xor_(1)
 
 
 def flip_weight_in_use(trainer):
-    hook("decoder.layers.1.mlp.linear_fc1", lambda module, *_: flip_weight(trainer))(trainer)
+    def flip(module, args, output):
+        faults.flip_(module.weight)
+
+    hook(FC1, flip)(trainer)
 
 
 def damage_in_transit(trainer):
@@ -117,8 +120,8 @@ CASES = {
     "4x1": Case(INVARIANT),
     "2x2": Case(f"{INVARIANT} {VPP} {OVERLAP}"),
     "2x2-fault": Case(f"{INVARIANT} {PP2} {SHARDED}", hook(MLP, faults.flip_output, 1), 3),
-    "drift": Case("--num-layers 2", flip_weight, 2, CHECKED),
-    "drift-pair": Case(PIPELINE, flip_weight, 1, CHECKED),
+    "drift": Case("--num-layers 2", flip_weights, 2, CHECKED),
+    "drift-pair": Case(PIPELINE, flip_weights, 1, CHECKED),
     "drift-sharded": Case(f"--num-layers 2 {OVERLAP}", flip_weight_in_use, 1, CHECKED),
 }
 
