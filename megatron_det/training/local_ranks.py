@@ -65,42 +65,72 @@ def start_ranks(
     }
     readers, writers = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(nproc)), strict=True)
     sys.stdout.flush()
-    context: Any = torch.multiprocessing.start_processes(
-        _rank_main,
-        (pickle.dumps((function, args)), variables, writers),
-        nproc,
-        join=False,
-        start_method=start_method,
-    )
-    try:
-        # Served only now, because its thread must not exist when the ranks are forked.
-        store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    with _Termination() as termination:
+        context: Any = torch.multiprocessing.start_processes(
+            _rank_main,
+            (pickle.dumps((function, args)), variables, writers),
+            nproc,
+            join=False,
+            start_method=start_method,
         )
-        with _exit_on_sigterm():
-            results = _collect(readers, context.processes, timeout)
-        del store
-        return results
-    finally:
-        for process in context.processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
-            process.kill()
-        for process in context.processes:
-            process.join()
-        for connection in readers + writers:
-            connection.close()
+        try:
+            # Served only now, because its thread must not exist when the ranks are forked.
+            store = dist.TCPStore(
+                "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+            with termination.at_once():
+                results = _collect(readers, context.processes, timeout)
+            del store
+            return results
+        finally:
+            for process in context.processes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
+                process.kill()
+            for process in context.processes:
+                process.join()
+            for connection in readers + writers:
+                connection.close()
 
 
-@contextlib.contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM skips all clean-up, and what the ranks have started would live on."""
-    is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    with contextlib.ExitStack() as undo:
+class _Termination:
+    """Turns SIGTERM into `SystemExit`. By default it skips all clean-up, and what the ranks started lives on.
+
+    Outside `at_once` the exit is put off, so that it cuts short neither the ranks' start nor their end.
+    """
+
+    def __init__(self) -> None:
+        self._received = False
+        self._is_put_off = True
+
+    def __enter__(self) -> "_Termination":
+        is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if threading.current_thread() is threading.main_thread() and is_default:
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-        yield
+            signal.signal(signal.SIGTERM, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if signal.getsignal(signal.SIGTERM) is self:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._exit_if_received()
+
+    def __call__(self, *_: object) -> None:
+        self._received = True
+        if not self._is_put_off:
+            self._exit_if_received()
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        self._is_put_off = False
+        try:
+            self._exit_if_received()
+            yield
+        finally:
+            self._is_put_off = True
+
+    def _exit_if_received(self) -> None:
+        if self._received:
+            sys.exit(128 + signal.SIGTERM)
 
 
 def _collect(readers: tuple[Connection, ...], processes: list[Any], timeout: float | None) -> list[Any]:
@@ -133,6 +163,8 @@ def _rank_main(rank: int, call: bytes, variables: dict[str, str], writers: tuple
     # A group of its own: Ctrl-C reaches the caller alone, who ends the rank together with its children.
     os.setpgid(0, 0)
     end_with_the_parent()
+    if isinstance(signal.getsignal(signal.SIGTERM), _Termination):  # inherited through a fork
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     atexit._clear()
     os.environ.clear()
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))

@@ -123,10 +123,13 @@ def test_a_fault_ends_every_rank(fault, expected, message):
 
 
 WITH_A_HELPER = """
-import subprocess, time
+import os, signal, subprocess, sys, time
 from megatron_det.training.local_ranks import start_ranks
 
+os.register_at_fork(after_in_parent=lambda: time.sleep(float(sys.argv[1])))
+
 def rank():
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     subprocess.Popen(["sleep", "300"], stdout=subprocess.DEVNULL)
     print("step 1/1", flush=True)
     time.sleep(300)
@@ -135,8 +138,10 @@ start_ranks(rank, (), 1, start_method="fork")
 """
 
 
-def test_sigterm_also_ends_what_the_ranks_started():
-    process = subprocess.Popen([sys.executable, "-c", WITH_A_HELPER], text=True, stdout=subprocess.PIPE)
+@pytest.mark.parametrize("delay", ["0", "1"], ids=["running", "still-starting"])
+def test_sigterm_also_ends_what_the_ranks_started(delay):
+    command = [sys.executable, "-c", WITH_A_HELPER, delay]
+    process = subprocess.Popen(command, text=True, stdout=subprocess.PIPE)
     family = wait_for_step(process, 1)
     assert "sleep" in [member.name() for member in family]
     process.terminate()
