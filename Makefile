@@ -12,7 +12,9 @@ verify: install
 	$(BIN)/megatron-det verify --layouts 1x1,3x1,2x2 --layout-invariant $(RECIPE)
 	$(BIN)/megatron-det verify --nproc 4 --deterministic-collectives $(RECIPE)
 
+# Compiled first, or every rank would compile its imports again where Python does not write bytecode.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q megatron_det tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.lint

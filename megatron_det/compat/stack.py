@@ -1,6 +1,7 @@
 """Getting torch and Megatron ready to run on this machine."""
 
 import functools
+import gc
 import logging
 import sys
 import warnings
@@ -53,6 +54,23 @@ def prepare() -> None:
     except BaseException:
         _patches.undo()
         raise
+
+
+def preload() -> None:
+    """`prepare`, at the start of a process of our own, keeping the garbage collector off what it imports.
+
+    Visiting those objects takes a fifth of the start-up, and in a forked rank it copies their pages.
+    """
+    if _patches:
+        return
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        prepare()
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def restore() -> None:

@@ -146,7 +146,7 @@ def _serve(mode: Mode, runs: int) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     enable_deterministic_mode()
-    stack.prepare()
+    stack.preload()
     if mode is Mode.INTERPRETER:
         triton_hooks.interpret(Patches())
     for line in sys.stdin:

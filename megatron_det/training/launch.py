@@ -58,7 +58,7 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
     import torch
     import torch.distributed as dist
 
-    stack.prepare()
+    stack.preload()
     if stack.gpu_in_use():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     if _shares_over_nccl():
@@ -89,7 +89,7 @@ def run_job(
         return status
     if not stack.gpu_in_use():
         # Import once, then fork. CUDA does not survive a fork, so with a GPU each rank starts afresh.
-        stack.prepare()
+        stack.preload()
     try:
         method = "spawn" if stack.gpu_in_use() else "fork"
         return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))

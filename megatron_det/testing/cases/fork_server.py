@@ -27,7 +27,7 @@ def serve(portable: bool) -> None:
     try:
         if portable:
             portable_cpu.enable()
-        stack.prepare()
+        stack.preload()
         importlib.import_module("megatron_det.training.loop")
     except InputError:
         pass  # each launch meets it again, and says so in its own log

@@ -38,7 +38,7 @@ def run(plan: Plan, run_dir: str | None) -> Samples | None:
     # CUDA does not survive a fork, and the portable profile must be chosen before torch's first kernel.
     fresh = stack.gpu_in_use() or any(variant.portable_cpu for variant in plan.variants)
     if not fresh:
-        stack.prepare()
+        stack.preload()
     with tempfile.TemporaryDirectory(prefix="megatron-det-bench-") as scratch:
         try:
             return start_ranks(
