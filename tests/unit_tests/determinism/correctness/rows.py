@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-import gc
 import traceback
 import warnings
 
@@ -59,7 +58,6 @@ def run_alone(keys):
 
 def run_rows(rows, references):
     warnings.simplefilter("ignore")  # pages of them, for each model that Megatron builds
-    gc.freeze()  # Megatron-FSDP collects garbage for each model, which would visit all of torch
     outcomes = {}
     for row in rows:
         try:

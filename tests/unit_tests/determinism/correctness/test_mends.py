@@ -1,6 +1,5 @@
 """The table notices planted faults, and the absence of each patch that its rows need."""
 
-import gc
 import time
 import traceback
 
@@ -31,8 +30,6 @@ def upstream(owner, name):
 def plant_each(references):
     from megatron.core.models.backends import WrappedTorchNorm
     from torch.distributed.device_mesh import DeviceMesh
-
-    gc.freeze()
 
     def outcome(row, spoil):
         weights, *results = references[reference_key(row)]
@@ -116,7 +113,6 @@ def running_gathers(step):
 
 
 def gather_with_and_without(weights):
-    gc.freeze()
     step = make_step((*FSDP[:2], "fixed-order"), weights)
     patched = running_gathers(step)
     with upstream(fsdp_buffers(), "_coalescing_manager"):
