@@ -6,6 +6,8 @@ Importing this package has no side effects and does not import torch: names load
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megatron_det.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from megatron_det.collectives import all_reduce as all_reduce
     from megatron_det.collectives import reduce_scatter as reduce_scatter
@@ -17,12 +19,10 @@ if TYPE_CHECKING:
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
     from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
+    from megatron_det.integrations.megatron_training import attach as attach
+    from megatron_det.integrations.recorder import Recorder as Recorder
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
-    from megatron_det.records.recorder import Recorder as Recorder
-    from megatron_det.training.script import attach as attach
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "DeterminismError": "errors",
@@ -30,10 +30,10 @@ _HOMES = {
     "DeterminismWarning": "errors",
     "LayoutInvariance": "invariance.api",
     "ProcessGroupCollection": "process_groups",
-    "Recorder": "records.recorder",
+    "Recorder": "integrations.recorder",
     "add_determinism_args": "guarantee",
     "all_reduce": "collectives",
-    "attach": "training.script",
+    "attach": "integrations.megatron_training",
     "confined_to": "collectives.confinement",
     "enable_deterministic_mode": "determinism",
     "halo_exchange": "collectives.halo",

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from megatron_det.compat import autotune, started
+from megatron_det.compat import started
+from megatron_det.compat.megatron import autotune
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules import agreement

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from megatron_det.compat import parallel_state, stack
-from megatron_det.compat.parallel_state import GLOO_FIELDS, ranks_of
-from megatron_det.compat.rank_grid import OPTION_NAMES, Layout
+from megatron_det.compat import stack
+from megatron_det.compat.megatron import parallel_state
+from megatron_det.compat.megatron.parallel_state import GLOO_FIELDS, ranks_of
+from megatron_det.compat.megatron.rank_grid import OPTION_NAMES, Layout
 from megatron_det.errors import DeterminismWarning, InputError
 
 stack.prepare()

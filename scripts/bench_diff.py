@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_det.records.trace.format import EVENT, Kind, Label, TraceWriter
+from megatron_det.trace.format import EVENT, Kind, Label, TraceWriter
 
 LAUNCH = "0123456789ab"
 KINDS = (Kind.CALL, Kind.INPUT, Kind.OUTPUT, Kind.OUTPUT_GRADIENT, Kind.INPUT_GRADIENT)

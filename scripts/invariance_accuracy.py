@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from megatron_det.cli.output import print_table
-from megatron_det.training import launch
-from megatron_det.training.arguments import parse_arguments
+from megatron_det.launch import launcher
+from megatron_det.trainer.arguments import parse_arguments
 
 STEPS, WINDOW, SEEDS = 200, 40, (1, 2, 3, 4)
 FLAGS = "--num-layers 2 --seq-length 32 --micro-batch-size 4 --global-batch-size 12 --hidden-dropout 0.1"
 
 
 def mean_losses(guarantee: str, seed: int) -> list[float]:
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     text = str(Path(__file__).parents[1] / "LICENSE")
     trainer = Trainer(parse_arguments([*FLAGS.split(), guarantee, "--seed", str(seed), "--data-path", text]))
@@ -42,4 +42,4 @@ def compare() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(launch.run_job(compare, (), 1, backend="native"))
+    sys.exit(launcher.run_job(compare, (), 1, backend="native"))

@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from megatron_det import __version__
 from megatron_det.errors import InputError
+from megatron_det.version import __version__
 
 HOLDS, DIFFERS, UNUSABLE = 0, 1, 2
 

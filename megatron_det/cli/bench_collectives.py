@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     if args.samples < 1:
         parser.error(f"--samples is {args.samples}. Give 1 or more.")
 
-    from megatron_det.training.launch import is_one_rank_of_a_job, run_job
+    from megatron_det.launch.launcher import is_one_rank_of_a_job, run_job
 
     nproc = 2 if args.nproc is None and not is_one_rank_of_a_job() else args.nproc
     return run_job(_report, (args,), nproc, backend="native")
@@ -55,7 +55,7 @@ def _report(args: argparse.Namespace) -> None:
     import torch
     import torch.distributed as dist
 
-    from megatron_det.collectives.benchmark import GATHER, NATIVE, OURS, measure
+    from megatron_det.bench.collectives import GATHER, NATIVE, OURS, measure
     from megatron_det.compat import stack
 
     torch.set_num_threads(1)

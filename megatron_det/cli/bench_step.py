@@ -7,14 +7,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_det.bench import jobs, nsight, plan
+from megatron_det.bench.summary import DEFAULT_LIMIT, SHORTEST_STEP, Row, summarise
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import count_of, print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
-from megatron_det.training import arguments, launch
-from megatron_det.training.bench import jobs, nsight, plan
-from megatron_det.training.bench.summary import DEFAULT_LIMIT, SHORTEST_STEP, Row, summarise
-from megatron_det.training.local_ranks import RankFailure
+from megatron_det.integrations.flags import add_nproc, count, whole
+from megatron_det.launch import launcher
+from megatron_det.launch.local_ranks import RankFailure
 
 _LONGEST_NAME = 80
 
@@ -37,9 +38,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.",
         allow_abbrev=False,
     )
-    arguments.add_nproc(parser)
+    add_nproc(parser)
     add_determinism_args(parser)
-    add, count, whole = parser.add_argument, arguments.count, arguments.whole
+    add = parser.add_argument
     add("--trace", action="store_true", help="also measure a traced run")
     add("--portable-cpu", action="store_true", help="also measure the portable profile, outside the gate")
     add("--max-ratio", type=_ratio, metavar="R", help=f"fail above this ratio (default: {DEFAULT_LIMIT})")
@@ -100,7 +101,7 @@ def main(argv: Sequence[str]) -> int:
 def _plan(args: argparse.Namespace, overrides: list[str]) -> tuple[plan.Plan, str]:
     from megatron_det.compat import stack
 
-    ranks, device = launch.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
+    ranks, device = launcher.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
     variants = plan.choose_variants(named, trace=args.trace, portable_cpu=args.portable_cpu)
     recipes = {

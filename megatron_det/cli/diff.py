@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.records.compare import Comparison
-from megatron_det.records.report import write_report
 from megatron_det.records.run import load_run
-from megatron_det.records.trace import compare_with_traces
+from megatron_det.report import write_report
+from megatron_det.trace import compare_with_traces
 
 
 def main(argv: Sequence[str]) -> int:

@@ -28,14 +28,14 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     args = add_determinism_args(parser).parse_args(argv)
-    from megatron_det.training import launch
+    from megatron_det.launch import launcher
 
     report = check(args)
-    if launch.world_size(args.nproc) == 1:
+    if launcher.world_size(args.nproc) == 1:
         return _conclude(_describe(report), args.json)
     os.environ.update(report.defaults)
     # gloo, so that the ranks can still meet and report when NCCL's settings are the problem.
-    return launch.run_job(_on_every_rank, (report, args.json), args.nproc, backend="gloo")
+    return launcher.run_job(_on_every_rank, (report, args.json), args.nproc, backend="gloo")
 
 
 def _describe(report: Report) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _on_every_rank(report: Report, as_json: bool) -> int:
     import torch.distributed as dist
 
     from megatron_det.collectives import check_order, register_backends
-    from megatron_det.training.launch import native_backend
+    from megatron_det.launch.launcher import native_backend
 
     result: dict[str, Any] = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
     # Nodes with different numbers of GPUs for each rank could choose different backends, and then hang.

@@ -8,11 +8,11 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.errors import InputError
+from megatron_det.golden.compare import compare_golden
+from megatron_det.golden.sources import load_metrics, to_record
+from megatron_det.golden.values import write_golden
 from megatron_det.records import run
 from megatron_det.records.compare import describe_steps
-from megatron_det.records.golden import write_golden
-from megatron_det.records.golden_compare import compare_golden
-from megatron_det.records.golden_sources import load_metrics, to_record
 
 
 def _parser() -> argparse.ArgumentParser:

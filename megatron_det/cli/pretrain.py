@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from megatron_det.training.arguments import parse_arguments
-from megatron_det.training.pretrain import pretrain
+from megatron_det.trainer.arguments import parse_arguments
+from megatron_det.trainer.pretrain import pretrain
 
 
 def main(argv: Sequence[str]) -> int:

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from megatron_det.training import arguments, script
+from megatron_det.integrations import megatron_training
+from megatron_det.integrations.flags import add_nproc, add_record_args
 
 
 def main(argv: Sequence[str]) -> int:
@@ -13,14 +14,14 @@ def main(argv: Sequence[str]) -> int:
         description="Run an unmodified script built on megatron.training. Our flags go among its own.",
         allow_abbrev=False,
     )
-    arguments.add_nproc(parser)
-    arguments.add_record_args(parser)
+    add_nproc(parser)
+    add_record_args(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS")
     command = parser.parse_args(argv).command
     if not command:
         parser.error("give the script to run")
     # Our flags may stand on either side of the script.
     launcher = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
-    arguments.add_nproc(launcher)
+    add_nproc(launcher)
     launch, flags = launcher.parse_known_args([*argv[: len(argv) - len(command)], *command[1:]])
-    return script.run(command[0], flags, launch.nproc)
+    return megatron_training.run(command[0], flags, launch.nproc)

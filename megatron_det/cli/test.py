@@ -9,10 +9,11 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE
 from megatron_det.cli.output import print_json
 from megatron_det.errors import InputError
+from megatron_det.golden.case_file import Case, find_cases, load_case
+from megatron_det.integrations.flags import count
+from megatron_det.launch import launcher
 from megatron_det.records.run import FORMAT_VERSION
-from megatron_det.testing.cases.config import Case, find_cases, load_case
 from megatron_det.testing.cases.runner import FAILED, REFUSED, Outcome, Runner
-from megatron_det.training import arguments, launch
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("cases", nargs="+", metavar="CASE", help="a case's folder, or a folder of cases")
     add("--script", metavar="SCRIPT", help="your own pretrain script (default: the built-in trainer)")
     add("--golden", metavar="PATH", help="a folder of golden values, or one file (default: golden_values/)")
-    add("--nproc", type=arguments.count, metavar="N", help="ranks (default: GPUS_PER_NODE, or 8)")
+    add("--nproc", type=count, metavar="N", help="ranks (default: GPUS_PER_NODE, or 8)")
     strictness = parser.add_mutually_exclusive_group().add_argument
     strictness("--update", action="store_true", help="rewrite this platform's values, and show what moved")
     strictness("--require-goldens", action="store_true", help="fail where this platform has no values")
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
-    if launch.is_one_rank_of_a_job():
+    if launcher.is_one_rank_of_a_job():
         raise InputError(
             "test starts its own ranks, on one machine. On a cluster, run the job with --run-dir, and check it "
             "with `megatron-det golden compare`."

@@ -13,8 +13,10 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
+from megatron_det.integrations.flags import add_nproc
+from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
-from megatron_det.training import arguments, launch, verify
+from megatron_det.testing import verify
 
 
 def _layouts(text: str) -> list[tuple[int, int]]:
@@ -37,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The launches print to standard error, and the verdict to standard output.",
         allow_abbrev=False,
     )
-    arguments.add_nproc(parser)
+    add_nproc(parser)
     parser.add_argument(
         "--layouts",
         type=_layouts,
@@ -51,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     args, flags = _parser().parse_known_args(argv)
-    if launch.is_one_rank_of_a_job():
+    if launcher.is_one_rank_of_a_job():
         raise InputError(
             "verify starts its own ranks, on one machine. On a cluster, submit the job twice with a --run-dir "
             "each, and compare them with `megatron-det diff`."

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.compat import c10d
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError, InputError
 
 _NO_TIME = datetime.timedelta(0)

@@ -12,8 +12,8 @@ from megatron_det.collectives.communicator import Communicator
 from megatron_det.collectives.engines import Engine, StreamEngine, ThreadEngine
 from megatron_det.collectives.group import WATCHDOG_DELAY, FixedOrderGroup, is_fixed_order
 from megatron_det.collectives.transports import GlooTransport, Transport
-from megatron_det.compat import c10d
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import c10d
 
 patches = Patches()
 

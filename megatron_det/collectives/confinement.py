@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.log import call_site, format_site
 from megatron_det.collectives.observers import Observer, Operation, observe
-from megatron_det.compat import native_calls
+from megatron_det.compat.torch import native_calls
 from megatron_det.errors import InputError
 
 # On native gloo, our sums are made of messages with such tags. Each is stopped whole, at its first message.

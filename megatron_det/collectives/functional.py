@@ -12,7 +12,7 @@ from megatron_det.collectives.communicator import run_staged
 from megatron_det.collectives.group import is_fixed_order
 from megatron_det.collectives.settings import Settings
 from megatron_det.collectives.transports import GlooTransport, ListGatherTransport, Transport
-from megatron_det.compat import c10d
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import InputError
 
 

@@ -17,7 +17,7 @@ from megatron_det.collectives.arguments import listed, require_dense
 from megatron_det.collectives.communicator import Communicator
 from megatron_det.collectives.methods import Collectives
 from megatron_det.collectives.work import Done, Several
-from megatron_det.compat import c10d
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError, InputError
 
 #: NCCL's watchdog ends the process. It fires this much later than our timeout, so the diagnosis comes first.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.collectives.confinement import require_member
-from megatron_det.compat import c10d, native_calls
+from megatron_det.compat.torch import c10d, native_calls
 from megatron_det.errors import InputError
 
 # gloo matches by tag, so a receive that the caller has pending cannot take an edge.

@@ -5,22 +5,20 @@ is waiting to raise an error.
 """
 
 import atexit
+import datetime
 import json
 import logging
 import os
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from megatron_det.collectives import diagnosis, scratch
-from megatron_det.collectives.log import Entry, call_site, format_site
-from megatron_det.compat import c10d
-
-if TYPE_CHECKING:
-    from megatron_det.collectives.communicator import Communicator
+from megatron_det.collectives.log import Entry, Log, call_site, format_site
+from megatron_det.compat.torch import c10d
 
 _POLL_SECONDS = 1.0
 #: How long a rank may take to answer before it is called dead.
@@ -31,6 +29,21 @@ _lock = threading.Lock()
 _monitor: "_Monitor | None" = None
 
 
+class Watched(Protocol):
+    """What the monitor needs of one rank's end of a group."""
+
+    name: str
+    token: str
+    ranks: tuple[int, ...]
+    rank: int
+    timeout: datetime.timedelta
+    log: Log
+    enqueues: bool
+    failure: str | None
+
+    def fail(self, entry: Entry) -> object: ...
+
+
 def _reset_in_child() -> None:
     global _lock, _monitor
     _lock, _monitor = threading.Lock(), None
@@ -39,7 +52,7 @@ def _reset_in_child() -> None:
 os.register_at_fork(after_in_child=_reset_in_child)
 
 
-def watch(owner: "Communicator") -> None:
+def watch(owner: Watched) -> None:
     global _monitor
     with _lock:
         if _monitor is None:
@@ -47,7 +60,7 @@ def watch(owner: "Communicator") -> None:
         _monitor.groups = [*_monitor.groups, owner]
 
 
-def forget(owner: "Communicator") -> None:
+def forget(owner: Watched) -> None:
     global _monitor
     with _lock:
         if _monitor is not None and owner in _monitor.groups:
@@ -58,7 +71,7 @@ def forget(owner: "Communicator") -> None:
                 scratch.release()
 
 
-def investigate(owner: "Communicator", entry: Entry) -> str:
+def investigate(owner: Watched, entry: Entry) -> str:
     """Find out why `entry` did not complete. Takes a few seconds at most."""
     monitor = _monitor
     try:
@@ -78,7 +91,7 @@ def investigate(owner: "Communicator", entry: Entry) -> str:
 class _Monitor:
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.groups: list[Communicator] = []
+        self.groups: list[Watched] = []
         self.failure: str | None = None
         self._answered = 0
         self._store: Any = None
@@ -115,7 +128,7 @@ class _Monitor:
                 if owner.enqueues and owner.failure is None:
                     self._look_for_stall(owner)
 
-    def _look_for_stall(self, owner: "Communicator") -> None:
+    def _look_for_stall(self, owner: Watched) -> None:
         overdue = time.monotonic() - owner.timeout.total_seconds()
         for entry in owner.log.entries.copy():
             if entry.issued < overdue and not entry.is_finished():
@@ -138,7 +151,7 @@ class _Monitor:
             self.store().set(f"megatron_det/report/{self.rank}", json.dumps(report))
             self.store().set(f"megatron_det/answered/{self.rank}", str(self._answered))
 
-    def verdict(self, owner: "Communicator", entry: Entry) -> str:
+    def verdict(self, owner: Watched, entry: Entry) -> str:
         """The first rank to fail in a collective reads the logs. The others read its verdict."""
         store = self.store()
         if not entry.is_collective:
@@ -160,7 +173,7 @@ class _Monitor:
             self.publish()
         time.sleep(0.1)
 
-    def _ask(self, owner: "Communicator", entry: Entry, ranks: tuple[int, ...]) -> str:
+    def _ask(self, owner: Watched, entry: Entry, ranks: tuple[int, ...]) -> str:
         store, silent = self.store(), set(ranks)
         question, deadline = store.add(_QUESTIONS, 1), time.monotonic() + _ANSWER_SECONDS
         while silent and time.monotonic() < deadline:

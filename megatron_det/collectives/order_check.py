@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_det.collectives import functional
 from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.group import is_fixed_order
-from megatron_det.kernels.fold import revealing_data, same_bits
+from megatron_det.numerics.ordered_sum import revealing_data, same_bits
 
 # The data repeats with a prime period, so that no rank builds every rank's whole message, and a shard that
 # lands in the wrong place still shows.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from megatron_det.collectives import scratch
 from megatron_det.collectives.transports import ListGatherTransport, Transport
-from megatron_det.compat import c10d
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
-from megatron_det.kernels.fold import fold, fold_around, is_narrow
+from megatron_det.numerics.ordered_sum import fold, fold_around, is_narrow
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # A chunk is received, folded and shared in three steps, and holds its buffers for two or all three of them.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_det.compat import c10d
+from megatron_det.compat.torch import c10d
 
 Works = Sequence[Any]
 

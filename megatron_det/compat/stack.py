@@ -35,21 +35,22 @@ def prepare() -> None:
     """Import Megatron, with the CPU layer when there is no GPU, and mend its known faults. Idempotent."""
     if _patches:
         return
-    from megatron_det.compat import cpu, cpu_megatron, faults
+    from megatron_det.compat.cpu import devices, megatron_core
+    from megatron_det.compat.megatron import faults
 
     try:
         if not gpu_in_use():
             # Importing dynamo takes note of torch's functions, which must still be the real ones.
             import torch._dynamo  # noqa: F401
 
-            cpu.install(_patches)
-            cpu_megatron.run_fusions_eagerly(_patches)
+            devices.install(_patches)
+            megatron_core.run_fusions_eagerly(_patches)
         with warnings.catch_warnings():
             # Pages of notes on absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")
             _import_megatron()
         if not gpu_in_use():
-            cpu_megatron.install(_patches)
+            megatron_core.install(_patches)
         faults.install(_patches)
     except BaseException:
         _patches.undo()

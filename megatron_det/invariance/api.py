@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat import ddp, optimizers, parameters
+from megatron_det.compat.megatron import ddp, optimizers, parameters
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.invariance import batches, norms

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat import ddp
+from megatron_det.compat.megatron import ddp
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
-from megatron_det.kernels import fixed_point
+from megatron_det.numerics import fixed_point
 
 # Below this many bits between the grid and the largest gradient, typical ones keep fewer than float32's.
 _ENOUGH_BITS = 32

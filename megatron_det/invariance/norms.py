@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.kernels import fixed_point
+from megatron_det.numerics import fixed_point
 
 
 @torch.no_grad()

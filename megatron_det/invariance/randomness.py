@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megatron_det.compat import stack
-from megatron_det.kernels.seeds import derive_seed
+from megatron_det.numerics.seeds import derive_seed
 
 _SAME_ON_EVERY_TP_RANK = "data-parallel-rng"
 

@@ -67,7 +67,7 @@ def check_installed(base: str | None = None) -> Report:
     _find_stale(report, kernels, own)
     if (installed.OWN_ROOT / "pyproject.toml").is_file() and (installed.OWN_ROOT / "tests").is_dir():
         _find_missing_tests(report, installed.OWN_ROOT, own)
-        sources = read_sources(installed.OWN_ROOT, [installed.OWN_ROOT / "megatron_det/kernels"])
+        sources = read_sources(installed.OWN_ROOT, [installed.OWN_ROOT / "megatron_det/numerics"])
         _find_changed(report, installed.OWN_ROOT, sources, kernels, own, base)
     else:
         report.notes.append("Skipped megatron_det's test files and history: it is installed without them.")

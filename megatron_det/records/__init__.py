@@ -1,0 +1,1 @@
+"""Run records: writing, reading and comparing them. docs/run-record.md has the format."""

@@ -4,16 +4,12 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from megatron_det.errors import InputError
+from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
 from megatron_det.records import fingerprint
 from megatron_det.records.run import FORMAT_VERSION, Line, Run, Value
-from megatron_det.records.ulp import Distance, same_bits, ulp_distance
-
-if TYPE_CHECKING:
-    from megatron_det.records.trace.diagnosis import Diagnosis
-    from megatron_det.records.trace.origin import Origin
 
 # The order in which a step computes them. Other metrics come after the loss.
 _ORDER = {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, "state": 5}
@@ -57,6 +53,25 @@ def line_differences(step: int, a: Line, b: Line) -> Iterator[Difference]:
             yield Difference(step, metric, x, y)
 
 
+class Origin(Protocol):
+    """Where a difference began."""
+
+    @property
+    def step(self) -> int: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+class TraceFindings(Protocol):
+    """What two runs' traces add to the comparison of their records."""
+
+    notes: list[str]
+
+    @property
+    def origin(self) -> Origin | None: ...
+    def to_json(self) -> dict[str, Any]: ...
+    def lines(self) -> list[str]: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     """What `diff` prints: `str()` for people, `to_json()` for programs."""
@@ -72,11 +87,11 @@ class Comparison:
     differing_steps: int
     arguments: dict[str, tuple[Any, Any]]
     platform: dict[str, tuple[Any, Any]]
-    trace: "Diagnosis | None" = None
+    trace: TraceFindings | None = None
     """What the traces show. `compare_with_traces` fills it in."""
 
     @property
-    def origin(self) -> "Origin | None":
+    def origin(self) -> Origin | None:
         return self.trace.origin if self.trace else None
 
     @property

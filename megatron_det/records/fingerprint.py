@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_det import __version__
+from megatron_det.version import __version__
 
 # Kept for the reader. None of them does any arithmetic.
 _INFORMATIVE = {"megatron_det", "python", "system"}
@@ -18,7 +18,8 @@ def take() -> dict[str, Any]:
     import numpy
     import torch
 
-    from megatron_det.compat import portable_cpu, probes
+    from megatron_det.compat import probes
+    from megatron_det.compat.cpu import portable_cpu
     from megatron_det.compat.stack import gpu_in_use
     from megatron_det.rules.environment import numerics_environment
 

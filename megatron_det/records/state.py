@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from megatron_det.compat.parameters import Model
-from megatron_det.compat.shards import Shard, owned_shards, replica_scope
-from megatron_det.kernels.digest import MASK, Digests
+from megatron_det.compat.megatron.parameters import Model
+from megatron_det.compat.megatron.shards import Shard, owned_shards, replica_scope
+from megatron_det.numerics.digest import MASK, Digests
 from megatron_det.records.exchange import Exchange
 
 Piece = tuple[Shard, int, int]

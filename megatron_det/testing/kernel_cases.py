@@ -15,8 +15,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from megatron_det.compat import probes, stack, triton_hooks
+from megatron_det.compat import probes, stack
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import triton_hooks
 from megatron_det.kernels import manifest, signatures
 from megatron_det.kernels.entry import Case, Mode
 from megatron_det.kernels.inputs import Setting, load
@@ -64,7 +65,7 @@ def _is_present(package: str) -> bool:
 
 def replay(case: Case, mode: Mode, runs: int) -> Result:
     """The process must be in deterministic mode, as a worker is."""
-    from megatron_det.compat import compiled
+    from megatron_det.compat.torch import compiled
     from megatron_det.testing import STRESSORS, BitMismatch, assert_replays, poisoned_memory
 
     start, launched = time.perf_counter(), set[str]()
@@ -108,7 +109,7 @@ def build(case: Case, setting: Setting) -> tuple[Callable[..., Any], tuple[Any, 
 
 def _flaw(case: Case, inputs: Any, values: dict[str, Any], launched: set[str]) -> str:
     """What would make equal bytes prove nothing."""
-    from megatron_det.compat import compiled
+    from megatron_det.compat.torch import compiled
     from megatron_det.testing.comparison import leaves
 
     if compiled.is_compiled(load(case.target)):

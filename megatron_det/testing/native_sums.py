@@ -31,7 +31,7 @@ def record_native_sums() -> Iterator[list[NativeSum]]:
         assert not sums
     """
     from megatron_det.collectives.log import call_site, format_site
-    from megatron_det.compat.dispatch import native_reductions
+    from megatron_det.compat.torch.dispatch import native_reductions
 
     sums: list[NativeSum] = []
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from megatron_det.compat import stack
-from megatron_det.training import launch
-from megatron_det.training.local_ranks import RankFailure, start_ranks
+from megatron_det.launch import launcher
+from megatron_det.launch.local_ranks import RankFailure, start_ranks
 
 T = TypeVar("T")
 
@@ -47,6 +47,6 @@ def _rank_main(function: Callable[..., T], args: tuple[Any, ...], backend: str |
     import torch
 
     faulthandler.dump_traceback_later(0.9 * timeout, file=2)  # where a rank that hangs is stuck
-    launch.join(backend, datetime.timedelta(seconds=timeout))
+    launcher.join(backend, datetime.timedelta(seconds=timeout))
     torch.set_num_threads(1)
     return function(*args)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from megatron_det.compat import random_state
+from megatron_det.compat.megatron import random_state
 from megatron_det.testing import options
 from megatron_det.testing.comparison import BitMismatch, differences, leaves, plain
 from megatron_det.testing.stressors import STRESSORS, Stressor

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from megatron_det.compat import poison, stack
-from megatron_det.training import jitter
+from megatron_det.compat import stack
+from megatron_det.compat.torch import poison
+from megatron_det.launch import jitter
 
 Stressor = Callable[[int], contextlib.AbstractContextManager[object]]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_det.records.golden import load_golden
-from megatron_det.testing.cases.config import find_cases, load_case, opted_out_by
-from megatron_det.testing.cases.platforms import platform_key
+from megatron_det.golden.case_file import find_cases, load_case, opted_out_by
+from megatron_det.golden.platforms import platform_key
+from megatron_det.golden.values import load_golden
 from megatron_det.testing.cases.runner import NO_GOLDENS, Runner
 
 ROOT = Path(__file__).parents[2]

@@ -5,26 +5,27 @@ from megatron_det.kernels.inputs import HALF, below, call, fp32, uniform, zeros
 FAMILY = Family(
     "own", "This package's kernels: the fixed-order fold, the digest and fixed-point accumulation."
 )
-_TESTS = "tests/unit_tests/determinism/"
+_ROOT = "megatron_det/numerics/"
+_TESTS = "tests/unit_tests/determinism/numerics/"
 _INTEGER = "Its atomics add integers, whose sum has no order."
 
-file = FAMILY.file("fold_triton.py", root="megatron_det/kernels/")
-_ROWS = call("megatron_det.kernels.fold:revealing_data", (5, T * H), HALF, 0).then(lambda x, y: x.to(y), X)
+file = FAMILY.file("ordered_sum_triton.py", root=_ROOT)
+_ROWS = call("megatron_det.numerics.ordered_sum:revealing_data", (5, T * H), HALF, 0).then(
+    lambda x, y: x.to(y), X
+)
 file.triton("fold_with_triton", _ROWS, zeros(T * H))
 file.triton(
     "fold_with_triton", fp32(3, T * H), zeros(T * H, dtype="float32"), kwargs={"average": True}, label="avg"
 )
-file.describe("fold_with_triton", test=_TESTS + "collectives/test_fold.py")
+file.describe("fold_with_triton", test=_TESTS + "test_ordered_sum.py")
 
-file = FAMILY.file("digest_triton.py", root="megatron_det/kernels/")
+file = FAMILY.file("digest_triton.py", root=_ROOT)
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)
 file.triton("add_with_triton", _WORDS, 5, _KEYS, _KEYS, zeros(2, dtype="int64"), 1)
-file.describe("add_with_triton", test=_TESTS + "records/test_digest.py", note=_INTEGER)
+file.describe("add_with_triton", test=_TESTS + "test_digest.py", note=_INTEGER)
 
-file = FAMILY.file("fixed_point_triton.py", root="megatron_det/kernels/")
+file = FAMILY.file("fixed_point_triton.py", root=_ROOT)
 file.triton("accumulate_with_triton", below(2**40, T * H), fp32(T * H), 30, zeros(1, dtype="int32"))
 file.triton("add_squares_with_triton", zeros(2, dtype="int64"), fp32(T * H), uniform(1) * 2**16)
 file.describe("add_squares_with_triton", note=_INTEGER)
-file.describe(
-    "accumulate_with_triton add_squares_with_triton", test=_TESTS + "invariance/test_fixed_point.py"
-)
+file.describe("accumulate_with_triton add_squares_with_triton", test=_TESTS + "test_fixed_point.py")

@@ -1,1 +1,1 @@
-"""Functional cases in Megatron-LM's form: reading them, launching them, and judging them. See docs/ci.md."""
+"""Launching functional cases, and judging them against their golden values. See docs/ci.md."""

@@ -12,11 +12,12 @@ import traceback
 from typing import Any
 
 from megatron_det import determinism
-from megatron_det.compat import portable_cpu, stack
+from megatron_det.compat import stack
+from megatron_det.compat.cpu import portable_cpu
 from megatron_det.errors import InputError
-from megatron_det.training.arguments import parse_arguments
-from megatron_det.training.local_ranks import end_with_the_parent
-from megatron_det.training.pretrain import pretrain
+from megatron_det.launch.local_ranks import end_with_the_parent
+from megatron_det.trainer.arguments import parse_arguments
+from megatron_det.trainer.pretrain import pretrain
 
 
 def serve(portable: bool) -> None:
@@ -28,7 +29,7 @@ def serve(portable: bool) -> None:
         if portable:
             portable_cpu.enable()
         stack.preload()
-        importlib.import_module("megatron_det.training.loop")
+        importlib.import_module("megatron_det.trainer.loop")
     except InputError:
         pass  # each launch meets it again, and says so in its own log
     for line in sys.stdin:

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_det.compat import portable_cpu, stack
-from megatron_det.training import jitter
-from megatron_det.training.local_ranks import end_with_the_parent
+from megatron_det.compat import stack
+from megatron_det.compat.cpu import portable_cpu
+from megatron_det.launch import jitter
+from megatron_det.launch.local_ranks import end_with_the_parent
 
 _SERVERS = 2  # a case's first launch, and its independent second one
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from megatron_det.errors import InputError
+from megatron_det.golden import platforms
+from megatron_det.golden.case_file import Case, opted_out_by
+from megatron_det.golden.compare import GoldenComparison, compare_golden
+from megatron_det.golden.sources import is_loss, to_record
+from megatron_det.golden.values import STATE, Metrics, load_golden, write_golden
 from megatron_det.records.compare import is_measurement
-from megatron_det.records.golden import STATE, Metrics, load_golden, write_golden
-from megatron_det.records.golden_compare import GoldenComparison, compare_golden
-from megatron_det.records.golden_sources import is_loss, to_record
-from megatron_det.testing.cases import platforms
-from megatron_det.testing.cases.config import Case, opted_out_by
 from megatron_det.testing.cases.launcher import Launcher
 from megatron_det.testing.cases.training import Plan, Trained, TrainingFailed
 

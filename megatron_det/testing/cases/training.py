@@ -7,17 +7,18 @@ import re
 from pathlib import Path
 from typing import NoReturn
 
-from megatron_det.compat import portable_cpu, stack
+from megatron_det.compat import stack
+from megatron_det.compat.cpu import portable_cpu
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
-from megatron_det.records import tensorboard_events
+from megatron_det.golden import case_file, platforms, tensorboard_events
+from megatron_det.golden.sources import from_run
+from megatron_det.golden.values import Metrics
+from megatron_det.integrations import checkpoint_folder
 from megatron_det.records.compare import is_measurement
-from megatron_det.records.golden import Metrics
-from megatron_det.records.golden_sources import from_run
 from megatron_det.records.run import load_run
-from megatron_det.testing.cases import config, platforms
 from megatron_det.testing.cases.launcher import Launcher
-from megatron_det.training import arguments, checkpoint_folder
+from megatron_det.trainer import arguments
 
 _DEFAULT_RANKS = "8"  # Megatron-LM's, with which its golden values were recorded
 _LOG_LINES = 25
@@ -38,15 +39,15 @@ class Trained:
 class Plan:
     """One launch of a case. It writes only under `folder`."""
 
-    case: config.Case
+    case: case_file.Case
     folder: Path
     ranks: int
     environment: dict[str, str]
-    arguments: config.Arguments
+    arguments: case_file.Arguments
 
     @classmethod
     def of(
-        cls, case: config.Case, folder: Path, nproc: int | None, *, resuming: "Plan | None" = None
+        cls, case: case_file.Case, folder: Path, nproc: int | None, *, resuming: "Plan | None" = None
     ) -> "Plan":
         outputs = {"--save": folder / "checkpoints", "--tensorboard-dir": folder / "tensorboard"}
         load = (resuming.folder if resuming else folder) / "checkpoints"
@@ -71,12 +72,14 @@ class Plan:
                 flags["--save"] = []
             elif not resuming:
                 raise InputError(
-                    f"{case.path}: {config.RESUME} needs --save-interval, at half of the steps. Add it."
+                    f"{case.path}: {case_file.RESUME} needs --save-interval, at half of the steps. Add it."
                 )
         flags |= {flag: [str(path)] for flag, path in outputs.items() if flag in flags}
-        ranks = str(nproc or environment.get(config.RANKS) or os.environ.get(config.RANKS) or _DEFAULT_RANKS)
+        ranks = str(
+            nproc or environment.get(case_file.RANKS) or os.environ.get(case_file.RANKS) or _DEFAULT_RANKS
+        )
         if not re.fullmatch(r"[1-9][0-9]{0,3}", ranks):
-            raise InputError(f"{case.path}: {config.RANKS} is {ranks!r}. Give the number of ranks.")
+            raise InputError(f"{case.path}: {case_file.RANKS} is {ranks!r}. Give the number of ranks.")
         return cls(case, folder, int(ranks), environment, flags)
 
     @property
@@ -106,7 +109,9 @@ class Plan:
         if portable_cpu.FLAG in flags:
             env |= portable_cpu.VARIABLES  # over the machine's, and under the case's own
         # These speak to the runner. Leaving them out lets more cases share a loaded process.
-        env |= {k: v for k, v in self.environment.items() if k not in (config.RANKS, *config.OPT_OUTS[:2])}
+        env |= {
+            k: v for k, v in self.environment.items() if k not in (case_file.RANKS, *case_file.OPT_OUTS[:2])
+        }
         self.folder.mkdir(parents=True)
         log = self.folder / "log.txt"
         if status := launcher.launch(flags, env, log, again=again):
@@ -140,7 +145,7 @@ class Plan:
         root = self.folder / "checkpoints"
         if not checkpoint_folder.step_folder(root, step).is_dir():
             raise InputError(
-                f"{self.case.path}: {config.RESUME} resumes halfway, and step {step} has no checkpoint. "
+                f"{self.case.path}: {case_file.RESUME} resumes halfway, and step {step} has no checkpoint. "
                 f"Set --save-interval to {step}."
             )
         write_atomically(root / checkpoint_folder.TRACKER, str(step))

@@ -10,7 +10,7 @@ import torch
 
 from megatron_det.cli import main
 from megatron_det.guarantee import Guarantee
-from megatron_det.training.trainer import Trainer
+from megatron_det.trainer.trainer import Trainer
 
 params_norm = Trainer._params_norm
 

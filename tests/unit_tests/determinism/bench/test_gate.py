@@ -86,7 +86,7 @@ def _megatron_ranges():
     import torch
     from megatron.core import utils
 
-    from megatron_det.compat.ranges import Ranges
+    from megatron_det.compat.megatron.ranges import Ranges
 
     def names():
         with torch.autograd.profiler.profile() as profile:

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_det.bench import plan
+from megatron_det.bench.interleaving import Turns, order_of
+from megatron_det.bench.summary import paired_ratio, summarise
 from megatron_det.cli import main
 from megatron_det.guarantee import Guarantee
-from megatron_det.training import arguments
-from megatron_det.training.bench import plan
-from megatron_det.training.bench.summary import paired_ratio, summarise
-from megatron_det.training.bench.turns import Turns, order_of
+from megatron_det.trainer import arguments
 
 
 @pytest.mark.parametrize("jobs", range(2, 7))

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from megatron_det.bench.nsight import read_ranges
 from megatron_det.cli import main
 from megatron_det.errors import InputError
-from megatron_det.training.bench.nsight import read_ranges
 
 PROGRESS = (
     "Generating SQLite file a.sqlite from a.nsys-rep\nProcessing [a.sqlite] with [/opt/nvtx_sum.py]... \n"

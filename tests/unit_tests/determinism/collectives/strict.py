@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_det.collectives.backends import register_backends, register_stream_backend
 from megatron_det.collectives.transports import GlooTransport
-from megatron_det.compat.c10d import call_native, reduction_name
+from megatron_det.compat.torch.c10d import call_native, reduction_name
 
 #: About 2 ms on a recent GPU.
 DELAY_CYCLES = 3_000_000

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat.c10d import public
+from megatron_det.compat.torch.c10d import public
 
 from .reference import expected_sum, operands, raw, tune
 from .table_others import OTHERS

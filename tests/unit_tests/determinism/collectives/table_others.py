@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import megatron_det
-from megatron_det.compat.c10d import public
+from megatron_det.compat.torch.c10d import public
 
 from .reference import expected_sum, operands
 

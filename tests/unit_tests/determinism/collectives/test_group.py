@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import megatron_det
 from megatron_det.collectives import Observer, check_order, is_fixed_order, observe, sums
 from megatron_det.collectives.group import FixedOrderGroup
-from megatron_det.compat.c10d import public
-from megatron_det.kernels.fold import fold
+from megatron_det.compat.torch.c10d import public
+from megatron_det.numerics.ordered_sum import fold
 from megatron_det.testing import run_on_ranks
 from megatron_det.testing.native_sums import record_native_sums
 

@@ -28,8 +28,8 @@ pytestmark = pytest.mark.skipif(stack.gpu_in_use(), reason="with a GPU, the stri
 
 
 def _train(flags):
-    from megatron_det.training.arguments import parse_arguments
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.arguments import parse_arguments
+    from megatron_det.trainer.trainer import Trainer
 
     trainer = Trainer(parse_arguments(f"{SMALL} {flags}".split()))
     metrics = [trainer.step() for _ in range(3)]

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.collectives import backends
-from megatron_det.compat import c10d, stack
-from megatron_det.compat.c10d import public
+from megatron_det.compat import stack
+from megatron_det.compat.torch import c10d
+from megatron_det.compat.torch.c10d import public
 from megatron_det.testing import run_on_ranks
 
 from . import strict

@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import megatron_det
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat import c10d, stack
+from megatron_det.compat import stack
+from megatron_det.compat.torch import c10d
 from megatron_det.testing import run_on_ranks
 
 from .reference import OVER_NCCL, by_scenario, error_of, expected_sum, operands, raw, run_each, tune

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_det.bench.collectives import peak_scratch
 from megatron_det.collectives import scratch
-from megatron_det.collectives.benchmark import peak_scratch
 from megatron_det.collectives.settings import CHECK_VARIABLE, SCRATCH_VARIABLE, Settings
 from megatron_det.compat import stack
-from megatron_det.compat.c10d import public
+from megatron_det.compat.torch.c10d import public
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
 

@@ -10,7 +10,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.testing import RankError, run_on_ranks
 
-from ..training.runs import PP2, SHARDED, VPP, arguments, steps, train
+from ..trainer.runs import PP2, SHARDED, VPP, arguments, steps, train
 
 on_the_cpu = pytest.mark.skipif(stack.gpu_in_use(), reason="the CPU layer is not installed on a GPU")
 
@@ -73,19 +73,19 @@ def _train_without(module, patch, flags):
 @pytest.mark.parametrize(
     ("module", "patch", "ranks", "flags"),
     [
-        ("cpu", "_map_devices", 1, ""),
-        ("cpu", "_map_random_state", 1, ""),
-        ("cpu", "_stand_in_for_streams", 2, PP2),
-        ("cpu", "_answer_device_queries", 1, ""),
+        ("cpu.devices", "_map_devices", 1, ""),
+        ("cpu.devices", "_map_random_state", 1, ""),
+        ("cpu.devices", "_stand_in_for_streams", 2, PP2),
+        ("cpu.devices", "_answer_device_queries", 1, ""),
         (
-            "cpu_megatron",
+            "cpu.megatron_core",
             "_split_sizes_as_arrays",
             2,
             "--num-experts 2 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall",
         ),
-        ("faults", "_skip_lone_reduction", 1, "--num-experts 2"),
-        ("faults", "_bind_router_gemm", 1, "--num-experts 2"),
-        ("faults", "_pass_gloo_groups", 1, SHARDED),
+        ("megatron.faults", "_skip_lone_reduction", 1, "--num-experts 2"),
+        ("megatron.faults", "_bind_router_gemm", 1, "--num-experts 2"),
+        ("megatron.faults", "_pass_gloo_groups", 1, SHARDED),
     ],
 )
 def test_training_fails_without(module, patch, ranks, flags):
@@ -98,7 +98,7 @@ def test_training_fails_without(module, patch, ranks, flags):
 def _masks_ignore_the_order():
     from megatron.core.datasets.gpt_dataset import GPTDataset
 
-    from megatron_det.training.data import Samples
+    from megatron_det.trainer.data import Samples
 
     def masks(get_sample, order):
         dataset = Samples(arguments("--mock-data"))._epoch(0)
@@ -133,7 +133,7 @@ def test_torch_adam_resumes_wrongly_without_its_mend(tmp_path):
 def _resume_from_megatrons_default_format(folder):
     from megatron.core import dist_checkpointing
 
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     def state(trainer, is_loading):
         metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": trainer.groups.dp_cp}
@@ -153,7 +153,7 @@ def test_torch_adam_keeps_its_step_count_in_megatrons_default_format(tmp_path):
 
 
 def _grad_norms_with_batched_sends():
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     def norm(batched):
         trainer = Trainer(arguments(f"{VPP} --global-batch-size 8"))
@@ -163,7 +163,7 @@ def _grad_norms_with_batched_sends():
         return value
 
     overlapped, mended = norm(False), norm(True)
-    _without("faults", "_pair_batched_sends")
+    _without("megatron.faults", "_pair_batched_sends")
     return overlapped, mended, norm(True)
 
 
@@ -178,7 +178,7 @@ def _fsdp_adapter_has_a_class():
     from megatron.core.distributed.fsdp import mcore_fsdp_adapter as adapter
 
     mended = isinstance(adapter.TELinear, type)
-    _without("faults", "_name_a_class_for_fsdp")
+    _without("megatron.faults", "_name_a_class_for_fsdp")
     return mended, isinstance(adapter.TELinear, type)
 
 

@@ -9,11 +9,11 @@ import torch
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.testing import run_on_ranks
 
-from ..training.runs import arguments
+from ..trainer.runs import arguments
 
 
 def trainer(flags="", scale=1.0):
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     built = Trainer(arguments(f"--layout-invariant --num-layers 2 --clip-grad 0 {flags}"))
     built.config.grad_scale_func = lambda loss: loss * scale
@@ -123,7 +123,7 @@ def refuse_a_write_that_no_hook_announces():
 
 
 def are_ordinary_again_after_detach():
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     built = trainer()
     built.invariance.detach()

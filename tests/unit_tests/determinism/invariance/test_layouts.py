@@ -4,7 +4,7 @@ import pytest
 
 from megatron_det.testing import run_on_ranks
 
-from ..training.runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP, steps, train, train_each
+from ..trainer.runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP, steps, train, train_each
 
 # Six microbatches: four ranks take unequal counts. The gradient norm starts above the clipping threshold.
 BASE = f"{DROPOUT} --clip-grad 0.5 "

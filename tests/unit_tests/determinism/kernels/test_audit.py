@@ -15,7 +15,7 @@ from megatron_det.kernels.entry import TORCH
 from megatron_det.kernels.inputs import Setting
 from megatron_det.testing import kernel_cases, run_on_ranks
 
-from ..training import runs
+from ..trainer import runs
 
 USER = """
 import torch
@@ -47,7 +47,7 @@ exempt = "It is element-wise."
 
 def audited(step):
     """What rank 0 printed, and the error."""
-    from megatron_det.training import audit
+    from megatron_det.integrations import audit
 
     with contextlib.redirect_stdout(io.StringIO()) as out:
         try:
@@ -59,7 +59,7 @@ def audited(step):
 
 
 def on_each_rank(folder):
-    from megatron_det.training import loop
+    from megatron_det.trainer import loop
 
     rank, seen = torch.distributed.get_rank(), {}
     flags = f"--deterministic-collectives --train-iters 2 --num-layers 1 --bf16 {runs.DROPOUT}"
@@ -127,7 +127,7 @@ def test_a_users_manifest_registers_their_kernels(job):
 
 
 def run_the_example(folder, flags):
-    from megatron_det.training import script
+    from megatron_det.integrations import megatron_training
 
     argv = [
         "--deterministic-mode",
@@ -140,7 +140,7 @@ def run_the_example(folder, flags):
         *flags,
     ]
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        script._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
+        megatron_training._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
     return out.getvalue()
 
 
@@ -153,7 +153,7 @@ def test_a_users_script_is_audited_and_keeps_its_bits(tmp_path):
 
 
 def operators_of_each_case():
-    from megatron_det.compat import activity
+    from megatron_det.compat.torch import activity
 
     missed = []
     for entry in manifest.entries():
@@ -178,7 +178,7 @@ def test_on_a_gpu_compiled_functions_are_listed_and_no_bit_changes(job):
 
 
 def launch_and_audit():
-    from megatron_det.kernels.fold_triton import fold_with_triton
+    from megatron_det.numerics.ordered_sum_triton import fold_with_triton
 
     rows = torch.ones(3, 64, device="cuda")
     return audited(lambda: fold_with_triton(rows, rows.new_empty(64)))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_det.cli import main
-from megatron_det.records.ulp import same_bits, ulp_distance
+from megatron_det.numerics.ulp import same_bits, ulp_distance
 
 
 def record(folder, steps=range(1, 6), changes=None, **header):

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron_det.compat import stack
-from megatron_det.compat.parameters import global_modules, global_parameters
-from megatron_det.compat.shards import owned_shards
+from megatron_det.compat.megatron.parameters import global_modules, global_parameters
+from megatron_det.compat.megatron.shards import owned_shards
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import StateDigest, label
 from megatron_det.testing import run_on_ranks
@@ -88,8 +88,8 @@ def whole_tensors(model, optimizer):
 
 
 def _megatron_case(flags):
-    from megatron_det.training.arguments import parse_arguments
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.arguments import parse_arguments
+    from megatron_det.trainer.trainer import Trainer
 
     trainer = Trainer(parse_arguments(f"{GPT} {BATCH} {flags}".split()))
     model, optimizer = trainer.model, trainer.optimizer

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from megatron_det.records.compare import compare_runs
 from megatron_det.records.run import Run
-from megatron_det.records.trace.origin import Origin
-from megatron_det.records.trace.spread import Spread
+from megatron_det.trace.origin import Origin
+from megatron_det.trace.spread import Spread
 
 MARKUP = '</title></svg><script>document.title="ran"</script><img src=x onerror="alert(1)">&amp;'
 

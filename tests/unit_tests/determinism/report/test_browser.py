@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from megatron_det.records.report import render
+from megatron_det.report import render
 
 from .runs import MARKUP, compare, full_of_markup, with_trace
 

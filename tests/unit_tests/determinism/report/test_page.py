@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from megatron_det import Recorder
 from megatron_det.cli import main
 from megatron_det.records.compare import compare_runs
-from megatron_det.records.report import render
+from megatron_det.report import render
 
 from .runs import MARKUP, compare, full_of_markup, run, with_trace
 

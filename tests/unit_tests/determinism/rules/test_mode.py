@@ -8,7 +8,8 @@ from argparse import Namespace
 import pytest
 
 from megatron_det import DeterminismError, DeterminismWarning, enable_deterministic_mode
-from megatron_det.compat import autotune, stack, started
+from megatron_det.compat import stack, started
+from megatron_det.compat.megatron import autotune
 from megatron_det.determinism import apply_determinism_to_args, check, guarantee_in_force
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.kernels.fold import revealing_data
+from megatron_det.numerics.ordered_sum import revealing_data
 from megatron_det.testing import (
     STRESSORS,
     BitMismatch,

@@ -2,9 +2,9 @@
 
 import torch
 
-from megatron_det.compat.parameters import global_modules
+from megatron_det.compat.megatron.parameters import global_modules
 from megatron_det.records.run import load_run
-from megatron_det.records.trace import compare_with_traces
+from megatron_det.trace import compare_with_traces
 
 
 def compare(a, b):

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from megatron_det.cli import main
-from megatron_det.training import arguments, verify
+from megatron_det.integrations.flags import recorder_options
+from megatron_det.testing import verify
+from megatron_det.trainer import arguments
 from tests.unit_tests.determinism.trace import plain
 
 
@@ -23,7 +25,7 @@ from tests.unit_tests.determinism.trace import plain
     ],
 )
 def test_the_flags_reach_the_recorder(flags, name, expected):
-    assert arguments.recorder_options(arguments.parse_arguments(flags.split()))[name] == expected
+    assert recorder_options(arguments.parse_arguments(flags.split()))[name] == expected
 
 
 @pytest.mark.parametrize(
@@ -52,9 +54,7 @@ def verified(monkeypatch, tmp_path, capsys):
             traced.extend([args.trace_steps] * perturbed)
             steps = range(1, (args.exit_interval or 5) + 1)
             at = next(fault_steps) if perturbed else None
-            plain.train(
-                run_dir, lambda *_: torch.rand(1), at=at, steps=steps, **arguments.recorder_options(args)
-            )
+            plain.train(run_dir, lambda *_: torch.rand(1), at=at, steps=steps, **recorder_options(args))
 
         monkeypatch.setattr(verify.Recipe, "launch", launch)
         status = main(["verify", "--json", "--run-dir", str(tmp_path), *flags])
@@ -93,7 +93,7 @@ def test_verify_does_not_rerun_what_is_identical(verified):
 DRIFTING = """
 import sys, torch
 from megatron_det import Recorder
-from megatron_det.training.launch import run_job
+from megatron_det.launch.launcher import run_job
 
 def train():
     torch.manual_seed(0)

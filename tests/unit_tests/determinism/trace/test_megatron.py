@@ -12,8 +12,8 @@ from megatron_det.errors import ReplicaDriftError
 from megatron_det.testing import run_on_ranks
 from tests.unit_tests.determinism.trace import faults
 from tests.unit_tests.determinism.trace.faults import compare, find, on_call, where
-from tests.unit_tests.determinism.training import runs
-from tests.unit_tests.determinism.training.runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP
+from tests.unit_tests.determinism.trainer import runs
+from tests.unit_tests.determinism.trainer.runs import DROPOUT, OVERLAP, PP2, SHARDED, TP2, VPP
 
 # Ranks 0 and 1 hold layers 0 and 1; ranks 2 and 3 hold layers 2 and 3. Each has two microbatches a step.
 PIPELINE = f"--deterministic-mode {PP2} {DROPOUT}"
@@ -127,7 +127,7 @@ CASES = {
 
 
 def _train(name, folder):
-    from megatron_det.training.trainer import Trainer
+    from megatron_det.trainer.trainer import Trainer
 
     case = CASES[name]
     torch.use_deterministic_algorithms(False)

@@ -14,11 +14,11 @@ from torch import nn
 
 from megatron_det import Recorder
 from megatron_det.errors import InputError
-from megatron_det.records.trace.log import EventLog
 from megatron_det.testing import run_on_ranks
+from megatron_det.trace.log import EventLog
 from tests.unit_tests.determinism.trace import faults, plain
 from tests.unit_tests.determinism.trace.faults import compare, find, on_call, where
-from tests.unit_tests.determinism.training.runs import steps
+from tests.unit_tests.determinism.trainer.runs import steps
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,106 @@
+"""What to measure: the recipes, and the variants that each is run in. Nothing here imports torch."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from megatron_det import determinism
+from megatron_det.errors import InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.trainer import arguments
+
+DEFAULT = "default"
+
+# A step takes half a second or more, nearly all of it in the model's arithmetic.
+_DENSE = {
+    "cpu": "--num-layers 4 --hidden-size 256 --num-attention-heads 4 --seq-length 256 --micro-batch-size 4",
+    "cuda": "--num-layers 4 --hidden-size 2048 --num-attention-heads 16 --seq-length 1024 --micro-batch-size 4 "
+    "--vocab-size 8192 --bf16",
+}
+_EXPERTS = "--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --disable-bias-linear"
+RECIPES = {
+    "dense": _DENSE,
+    "moe": {
+        "cpu": f"{_DENSE['cpu']} {_EXPERTS} --moe-ffn-hidden-size 512",
+        "cuda": f"{_DENSE['cuda']} {_EXPERTS} --moe-ffn-hidden-size 1024",
+    },
+}
+_MICROBATCHES_A_RANK = {"cpu": 2, "cuda": 32}
+_NOT_IN_A_BENCHMARK = ("save", "load", "tensorboard_dir", "exit_interval", "audit_kernels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """One way to run a recipe. All but default mode keep a run record."""
+
+    guarantee: Guarantee = Guarantee.NONE
+    trace: bool = False
+    portable_cpu: bool = False
+
+    @property
+    def name(self) -> str:
+        base = self.guarantee.label if self.guarantee else DEFAULT
+        return base + "+trace" * self.trace + "+portable-cpu" * self.portable_cpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    variants: Sequence[Variant]
+    """Default mode comes first."""
+    recipes: dict[str, list[argparse.Namespace]]
+    """For each recipe, the trainer's flags in each variant."""
+    ranks: int
+    rounds: int
+    warmup: int
+    profile_rounds: int
+
+
+def choose_variants(named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool) -> list[Variant]:
+    """Default mode, the named guarantees, and the strongest of them again with each extra."""
+    levels = sorted(named) or ([Guarantee.COLLECTIVES] if trace or portable_cpu else list(Guarantee)[1:])
+    variants = [Variant(), *map(Variant, levels)]
+    if trace:
+        variants.append(Variant(levels[-1], trace=True))
+    if portable_cpu:
+        variants.append(Variant(levels[-1], portable_cpu=True))
+    return variants
+
+
+def parse_overrides(flags: Sequence[str]) -> argparse.Namespace:
+    parser = arguments.build_parser("megatron-det bench step")
+    args = parser.parse_args(flags)
+    for name in _NOT_IN_A_BENCHMARK:
+        if getattr(args, name):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} has no use in a benchmark, which times steps alone. Drop it.")
+    return args
+
+
+def trainer_flags(
+    recipe: str, overrides: Sequence[str], variant: Variant, device: str, ranks: int
+) -> argparse.Namespace:
+    """The flags of `pretrain` for one variant. Raises `InputError` if the trainer would refuse them."""
+    args = parse_overrides([*RECIPES[recipe][device].split(), "--lr", "1e-4", *overrides])
+    args.trace, args.portable_cpu = variant.trace, variant.portable_cpu
+    if not variant.trace:
+        args.trace_steps = args.trace_ranks = None
+    grid, args.gradient_grid = args.gradient_grid, None
+    try:
+        if args.global_batch_size is None:
+            pp, dp = args.pipeline_model_parallel_size, arguments.complete(args, ranks).data_parallel_size
+            each = math.ceil(_MICROBATCHES_A_RANK[device] / pp) * pp
+            args.global_batch_size = args.micro_batch_size * each * dp
+        if variant.guarantee:
+            setattr(args, variant.guarantee.attribute, True)
+        if variant.guarantee >= Guarantee.LAYOUT:
+            args.gradient_grid = grid
+        complete = arguments.complete(args, ranks)
+        if variant.guarantee:
+            determinism.check(complete).raise_if_refused()
+    except InputError as error:
+        raise InputError(
+            f"the {recipe} recipe cannot run as {variant.name}: {error}\n"
+            "To measure less, name a --recipe or a guarantee's flag."
+        ) from None
+    return args

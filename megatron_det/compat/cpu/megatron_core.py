@@ -1,0 +1,90 @@
+"""The part of the CPU layer that patches Megatron itself. It applies to every version."""
+
+import functools
+import inspect
+import logging
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_det.compat.megatron import faults
+from megatron_det.compat.patches import Patches
+
+
+def run_fusions_eagerly(patches: Patches) -> None:
+    """`jit_fuser` is `torch.compile`, which on a CPU takes tens of seconds and a C++ compiler.
+
+    Functions that Megatron has already decorated are unwrapped, so the order of imports does not matter.
+    """
+    real_compile = torch.compile
+
+    @functools.wraps(real_compile)
+    def compile_unless_megatron(model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(compile_unless_megatron, **options)
+        if inspect.isfunction(model) and model.__module__.startswith("megatron."):
+            return model
+        return real_compile(model, **options)
+
+    patches.set(torch, "compile", compile_unless_megatron)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron."):
+            classes = [value for value in vars(module).values() if issubclass(type(value), type)]
+            for owner in [module, *(cls for cls in classes if cls.__module__ == name)]:
+                _unwrap_compiled(patches, owner, real_compile)
+
+
+def _unwrap_compiled(patches: Patches, owner: object, real_compile: object) -> None:
+    for name, value in list(vars(owner).items()):
+        function = value.__func__ if type(value) is staticmethod else value
+        if function is real_compile:
+            patches.set(owner, name, torch.compile)
+        elif type(function) is types.FunctionType and hasattr(function, "_torchdynamo_orig_callable"):
+            eager = function._torchdynamo_orig_callable
+            patches.set(owner, name, eager if function is value else staticmethod(eager))
+
+
+def install(patches: Patches) -> None:
+    _share_one_generator(patches)
+    _split_sizes_as_arrays(patches)
+    _scale_fsdp_gradients_first(patches)
+
+
+def _share_one_generator(patches: Patches) -> None:
+    from megatron.core.tensor_parallel import random
+
+    # Bound by name when Megatron was imported, which may have been before the CPU layer.
+    patches.set(random, "_lazy_call", torch.cuda._lazy_call)
+    # The tracker warns of each draw from the CPU generator, which here is the one that it manages.
+    logger = logging.getLogger(random.__name__)
+    patches.set(logger, "filters", [*logger.filters, lambda record: "CPU RNG state" not in str(record.msg)])
+
+
+def _split_sizes_as_arrays(patches: Patches) -> None:
+    """The MoE dispatcher turns split sizes into arrays only while it moves them off a GPU."""
+    from megatron.core.transformer.moe import token_dispatcher
+
+    def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    patches.set(token_dispatcher, "maybe_move_tensor_to_cpu", on_host)
+
+
+def _scale_fsdp_gradients_first(patches: Patches) -> None:
+    """In fp32, Megatron-FSDP scales with NCCL's PREMUL_SUM, which gloo lacks."""
+    if (buffers := faults.fsdp_buffers()) is None:
+        return
+    preprocess = buffers.gradient_reduce_preprocessing
+
+    @functools.wraps(preprocess)
+    def scale_first_on_gloo(grad_data: torch.Tensor, scaling_factor: Any, *args: Any, **kwargs: Any) -> Any:
+        op = preprocess(grad_data, scaling_factor, *args, **kwargs)
+        if op == dist.ReduceOp.PREMUL_SUM:
+            grad_data.data.mul_(scaling_factor)
+            return dist.ReduceOp.SUM
+        return op
+
+    patches.set(buffers, "gradient_reduce_preprocessing", scale_first_on_gloo)

@@ -1,0 +1,45 @@
+"""A short mark of each random generator's state, cheap enough to take at every module. No device is waited for."""
+
+import random
+import zlib
+from typing import Any
+
+import numpy
+import torch
+
+from megatron_det.compat.megatron import random_state
+
+# The seed, the position and the first words of a Mersenne Twister; all of a GPU's Philox state.
+_HEAD = 64
+
+
+class RandomMarks:
+    """Call it for 16 bits each of: torch's CPU generator, the GPU's, Megatron's tracker, and Python's with NumPy's."""
+
+    def __init__(self) -> None:
+        self._tracked: dict[str, tuple[Any, int]] = {}
+
+    def __call__(self) -> int:
+        device = 0
+        if torch.cuda.is_available() and torch.cuda.is_initialized():
+            device = _mark(torch.cuda.default_generators[torch.cuda.current_device()])
+        words: Any = random.getstate()[1]
+        legacy: Any = numpy.random.get_state(legacy=False)["state"]
+        host = hash((words[1], words[-1], legacy.get("pos", 0), int(legacy.get("key", (0, 0))[1]))) & 0xFFFF
+        return _mark(torch.default_generator) | device << 16 | self._tracker() << 32 | host << 48
+
+    def _tracker(self) -> int:
+        tracker, total = random_state.tracker_in_use(), 0
+        for name, state in ((tracker and tracker.get_states()) or {}).items():
+            # A tensor is replaced when its generator advances. A Generator advances in place.
+            known = self._tracked.get(name)
+            if known is None or known[0] is not state or isinstance(state, torch.Generator):
+                known = self._tracked[name] = state, _mark(state)
+            total += known[1]
+        return total & 0xFFFF
+
+
+def _mark(state: Any) -> int:
+    if isinstance(state, torch.Generator):
+        state = state.get_state()
+    return zlib.crc32(state.numpy()[:_HEAD]) & 0xFFFF

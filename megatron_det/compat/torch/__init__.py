@@ -1,0 +1,1 @@
+"""Patches and readers for the private and changing parts of torch."""

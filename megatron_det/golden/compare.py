@@ -1,0 +1,236 @@
+"""Comparing a run's metrics with golden values."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_det.errors import InputError
+from megatron_det.golden.sources import is_loss
+from megatron_det.golden.values import STATE, Metrics, Series, as_sample
+from megatron_det.numerics.ulp import same_bits, ulp_distance
+from megatron_det.records.compare import Difference, describe_steps, is_measurement
+from megatron_det.records.run import FORMAT_VERSION, Value
+
+BITS, FLOAT32, DECIMALS, APPROXIMATE = "bit-exact", "float32", "five-decimals", "approximate"
+# From the strongest to the weakest.
+_PHRASES = {
+    BITS: "bit for bit",
+    FLOAT32: "bit for bit as float32, which is all that TensorBoard holds",
+    DECIMALS: 'at five decimals, not bit for bit, because a file lacks "value_precision": "full"',
+    APPROXIMATE: "approximately, not bit for bit",
+}
+_ORDER = {"grad-norm": 1, "num-zeros": 2, "params-norm": 3, STATE: 4}
+
+
+def tolerance(metric: str) -> float:
+    """The relative error that an approximate comparison allows. Megatron-LM's, for losses and zero counts."""
+    return 0.05 if is_loss(metric) or metric == "params-norm" else 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricResult:
+    metric: str
+    precision: str
+    steps: list[int]
+    """The steps that both sides have."""
+    missing: list[int]
+    differences: list[Difference]
+    """`a` is the golden value. Both are as they were compared: narrowed or rounded."""
+    outliers_allowed: int = 0
+
+    @property
+    def holds(self) -> bool:
+        return not self.missing and len(self.differences) <= self.outliers_allowed
+
+    def to_json(self) -> dict[str, Any]:
+        first = None
+        if self.differences:
+            first = self.differences[0].to_json()
+            first |= {"golden": first.pop("a"), "actual": first.pop("b")}
+            if self.precision == DECIMALS:
+                first["ulps"], first["width"] = self._distance() or (None, None)
+        return {
+            "holds": self.holds,
+            "precision": self.precision,
+            "steps": len(self.steps),
+            "missing_steps": self.missing,
+            "differing_steps": len(self.differences),
+            "first_difference": first,
+        }
+
+    def _distance(self) -> Any:
+        """Of rounded values, whose float64 bits mean nothing."""
+        first = self.differences[0]
+        if isinstance(first.a, float) and isinstance(first.b, float):
+            return ulp_distance(_narrow(first.a), _narrow(first.b))
+        return first.distance
+
+    def __str__(self) -> str:
+        parts = []
+        if self.differences:
+            first = self.differences[0]
+            distance = self._distance() if self.precision == DECIMALS else first.distance
+            about = "about " if self.precision == DECIMALS and isinstance(first.a, float) else ""
+            beyond = f" by over {tolerance(self.metric):.0%}" if self.precision == APPROXIMATE else ""
+            parts.append(
+                f"first differs{beyond} at step {first.step}: golden {first.a}, actual {first.b}"
+                + (f" ({about}{distance} apart)" if distance else "")
+                + f"; {len(self.differences)} of {len(self.steps)} steps differ"
+                + (", which is allowed" if len(self.differences) <= self.outliers_allowed else "")
+            )
+        if self.missing:
+            parts.append(f"missing at {describe_steps(self.missing)}" if self.steps else "missing")
+        how = f"within {tolerance(self.metric):.0%}" if self.precision == APPROXIMATE else "equal"
+        return f"{self.metric}: {'; '.join(parts) or f'{how} over {describe_steps(self.steps)}'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class GoldenComparison:
+    """What `golden compare` prints: `str()` for people, `to_json()` for programs."""
+
+    golden: Metrics
+    actual: Metrics
+    results: list[MetricResult]
+    notes: list[str]
+
+    @property
+    def holds(self) -> bool:
+        unfinished = self.golden.unfinished_because or self.actual.unfinished_because
+        return not unfinished and all(result.holds for result in self.results)
+
+    @property
+    def precision(self) -> str:
+        """The weakest at which any metric was compared."""
+        return max((result.precision for result in self.results), key=list(_PHRASES).index)
+
+    @property
+    def verdict(self) -> str:
+        if self.holds:
+            return f"{self.actual.source} matches {self.golden.source} {_PHRASES[self.precision]}."
+        return f"{self.actual.source} DIFFERS from {self.golden.source}, compared {_PHRASES[self.precision]}."
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "holds": self.holds,
+            "precision": self.precision,
+            "golden": self.golden.source,
+            "actual": self.actual.source,
+            "metrics": {result.metric: result.to_json() for result in self.results},
+            "notes": self.notes,
+        }
+
+    def __str__(self) -> str:
+        lines = [self.verdict, *(f"  {result}" for result in self.results), *self.notes]
+        # A file may come from anywhere, and must not drive the terminal.
+        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+
+
+def compare_golden(
+    golden: Metrics, actual: Metrics, *, metrics: Sequence[str] | None = None, approximate: bool = False
+) -> GoldenComparison:
+    """Hold `actual` to every sample of `golden`, or of its `metrics`. Nothing to compare is an `InputError`."""
+    names = sorted(set(metrics or golden.series), key=lambda name: (_ORDER.get(name, 0), name))
+    notes = [*golden.notes, *actual.notes]
+    notes += [f"{m.source} {m.unfinished_because}." for m in (golden, actual) if m.unfinished_because]
+    results, skipped = [], {name: "time or memory" for name in names if is_measurement(name)}
+    for name in names:
+        expected, found = (side.series.get(name, Series({})) for side in (golden, actual))
+        if name in skipped:
+            continue
+        if name == STATE:
+            shared = {step: value for step, value in expected.values.items() if step in found.values}
+            if approximate or not shared:
+                skipped[name] = "a digest is never near" if shared else "on one side only"
+                continue
+            expected = Series(shared)
+        if not expected.values:
+            if metrics:
+                raise InputError(
+                    f"{golden.source} has no samples of {name}. Record it again with that metric."
+                )
+            skipped[name] = "no golden samples"
+            continue
+        if expected.by_position and 0 not in found.values:
+            expected = _on_steps_of(found, expected)
+            notes.append(f"{name} is a list from position 0, which was taken as the first sample logged.")
+        results.append(_compare(name, expected, found, approximate))
+    if not results:
+        raise InputError(
+            f"{golden.source} leaves nothing to compare ({_listed(skipped) or 'no metrics'}). "
+            "Record a loss, a norm or a count."
+        )
+    skipped |= {name: "no golden samples" for name in sorted(actual.series) if name not in golden.series}
+    if skipped:
+        notes.append(f"Not compared: {_listed(skipped)}.")
+    end = max(step for result in results for step in (*result.steps, *result.missing))
+    later = {step for r in results if r.steps for step in actual.series[r.metric].values if step > end}
+    if later:
+        notes.append(f"The golden values end before {describe_steps(sorted(later))}.")
+    return GoldenComparison(golden, actual, results, notes)
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    return "; ".join(
+        f"{', '.join(name for name in reasons if reasons[name] == reason)} ({reason})"
+        for reason in dict.fromkeys(reasons.values())
+    )
+
+
+def _on_steps_of(found: Series, expected: Series) -> Series:
+    steps = list(found.values) or [1]
+    values = {
+        steps[position] if position < len(steps) else steps[-1] + position + 1 - len(steps): value
+        for position, value in expected.values.items()
+    }
+    return dataclasses.replace(expected, values=values)
+
+
+def _compare(name: str, expected: Series, found: Series, approximate: bool) -> MetricResult:
+    sides = (expected, found)
+    if approximate:
+        precision = APPROXIMATE
+    elif any(side.rounded for side in sides):
+        precision = DECIMALS
+    else:
+        precision = FLOAT32 if any(side.float32 for side in sides) else BITS
+    steps = [step for step in expected.values if step in found.values]
+    differences = []
+    for step in steps:
+        if pair := _mismatch(name, precision, sides, expected.values[step], found.values[step]):
+            differences.append(Difference(step, name, *pair))
+    # As in Megatron-LM, a run that need not repeat may stray at one step in a hundred. Never to a NaN.
+    finite = all(isinstance(d.b, int | float) and math.isfinite(d.b) for d in differences)
+    outliers = min(max(len(steps) // 100, 1), 50, len(steps) // 2) if approximate and finite else 0
+    missing = [step for step in expected.values if step not in found.values]
+    return MetricResult(name, precision, steps, missing, differences, outliers)
+
+
+def _mismatch(
+    name: str, precision: str, sides: tuple[Series, Series], a: Value, b: Value
+) -> tuple[Value, Value] | None:
+    if isinstance(a, str) or isinstance(b, str):
+        return None if a == b else (a, b)
+    if precision == FLOAT32:
+        a, b = as_sample(name, _narrow(a)), as_sample(name, _narrow(b))
+    if same_bits(a, b):
+        return None
+    if precision == APPROXIMATE and math.isfinite(a) and abs(a - b) <= tolerance(name) * abs(a):
+        return None
+    if precision == DECIMALS:
+        # Megatron-LM rounds what TensorBoard has already narrowed, which shows in a count above 2**24.
+        left, right = (
+            {round(value, 5), round(value if side.rounded else _narrow(value), 5)}
+            for side, value in zip(sides, (a, b), strict=True)
+        )
+        return None if left & right else (round(a, 5), round(b, 5))
+    return a, b
+
+
+def _narrow(value: float) -> float:
+    try:
+        return struct.unpack("<f", struct.pack("<f", float(value)))[0]
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf

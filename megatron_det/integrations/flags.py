@@ -1,0 +1,105 @@
+"""The flags that `pretrain` has, and that `run` adds to a script's own. Nothing here imports torch."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from megatron_det.errors import InputError
+from megatron_det.guarantee import add_determinism_args
+from megatron_det.invariance.batches import DEFAULT_GRID
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value < high:
+            raise argparse.ArgumentTypeError(f"{text} is not in the range [{low}, {high})")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+count, whole = _number(int, 1), _number(int, 0)
+amount, fraction = _number(float, 0), _number(float, 0, 1)
+
+
+def _step_span(text: str) -> tuple[int, int | None]:
+    found = re.fullmatch(r"\s*(\d{0,15})\s*(:?)\s*(\d{0,15})\s*", text)
+    if found and (found[1] or found[3]) and (found[2] or not found[3]):
+        first, last = int(found[1] or 0), found[3] if found[2] else found[1]
+        if not last or first <= int(last):
+            return first, int(last) if last else None
+    raise argparse.ArgumentTypeError(f"{text!r} is not a span of steps such as 410:412, 410:, :412 or 412")
+
+
+def _rank_list(text: str) -> list[int]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,4-7")
+        ranks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(ranks)
+
+
+def add_record_args(parser: argparse.ArgumentParser) -> None:
+    """The flags that `pretrain` has, and that `run` adds to a script's own."""
+    add_determinism_args(parser)
+    parser.add_argument(
+        "--gradient-grid",
+        type=int,
+        metavar="E",
+        help=f"under --layout-invariant, round gradients to 2**-E (default: the checkpoint's, or {DEFAULT_GRID})",
+    )
+    parser.add_argument(
+        "--portable-cpu",
+        action="store_true",
+        help="use slower CPU kernels that give the same bits on every x86-64 CPU with AVX2",
+    )
+    parser.add_argument(
+        "--audit-kernels",
+        action="store_true",
+        help="list what the first step dispatches, and stop at a kernel that is unregistered or refused",
+    )
+    add = parser.add_argument_group("run record").add_argument
+    add("--run-dir", metavar="DIR", help="keep the run record here")
+    add(
+        "--digest-interval",
+        type=whole,
+        default=1,
+        metavar="N",
+        help="digest the state every N steps; 0 is never",
+    )
+    add(
+        "--trace", action="store_true", help="digest every module's tensors, so that diff can find the origin"
+    )
+    add("--trace-steps", type=_step_span, metavar="A:B", help="trace only steps A to B, both included")
+    add("--trace-ranks", type=_rank_list, metavar="LIST", help="trace only these ranks, as in 0,4-7")
+    add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
+
+
+def recorder_options(args: argparse.Namespace) -> dict[str, Any]:
+    """`Recorder`'s keyword arguments for the flags of `add_record_args`."""
+    first, last = args.trace_steps or (0, None)
+    return {
+        "digest_interval": args.digest_interval,
+        "trace": args.trace,
+        "trace_steps": args.trace_steps and range(first, 2**62 if last is None else last + 1),
+        "trace_ranks": args.trace_ranks,
+        "check_replicas": args.check_replicas,
+    }
+
+
+def needs_recorder(args: argparse.Namespace) -> bool:
+    if not args.run_dir and (args.trace or args.trace_steps or args.trace_ranks):
+        raise InputError("A trace is kept with the run record. Pass --run-dir DIR.")
+    return bool(args.run_dir or args.check_replicas)
+
+
+def add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc", type=count, metavar="N", help="start N local ranks; omit under torchrun or Slurm"
+    )

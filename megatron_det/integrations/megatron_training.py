@@ -1,0 +1,226 @@
+"""Our guarantees and run record on a user's own script, built on `megatron.training`."""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_det import determinism
+from megatron_det.compat import stack
+from megatron_det.compat.cpu import portable_cpu
+from megatron_det.compat.megatron import scripts
+from megatron_det.compat.patches import Patches
+from megatron_det.errors import DeterminismError, InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
+from megatron_det.integrations.flags import add_record_args, needs_recorder, recorder_options
+from megatron_det.integrations.invariant_script import InvariantScript
+from megatron_det.integrations.setup import prepare_environment
+from megatron_det.launch import launcher
+
+_Call = Callable[[], Any]
+_attached: "_Attachment | None" = None
+
+
+def split_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our flags, and the script's own."""
+    parser = argparse.ArgumentParser(prog="megatron-det run", add_help=False, allow_abbrev=False)
+    add_record_args(parser)
+    return parser.parse_known_args(argv)
+
+
+def attach(*flags: str) -> None:
+    """Do for this process what `megatron-det run` does. Call it before importing Megatron.
+
+    Our flags are taken out of `sys.argv`. `flags` adds more, for a worker that has no command line.
+    """
+    global _attached
+    if _attached is None:
+        ours, sys.argv[1:] = split_flags([*flags, *sys.argv[1:]])
+        _attached = _Attachment(ours)
+    elif Guarantee.of(split_flags(flags)[0]) > _attached.guarantee:
+        raise DeterminismError(
+            f"This process is already attached with less than {flags}. Pass them to `run` too."
+        )
+
+
+def detach() -> None:
+    """Undo `attach`'s hooks."""
+    global _attached
+    if _attached is not None:
+        _attached.patches.undo()
+        _attached = None
+
+
+def _started_by_us() -> bool:
+    return multiprocessing.parent_process() is not None
+
+
+def _cannot_use_nccl() -> bool:
+    """Under another launcher each rank may see only its own GPU, so the script's choice stands there."""
+    return not stack.gpu_in_use() or (_started_by_us() and launcher.native_backend() == "gloo")
+
+
+class _Attachment:
+    """Each method is a hook around the function of that name in `megatron.training`."""
+
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.flags, self.guarantee = flags, Guarantee.of(flags)
+        self.args: Any = None
+        self.recorder: Any = None
+        self.step = 0
+        self.patches = Patches()
+        self.audit = contextlib.ExitStack()
+        if flags.portable_cpu:
+            portable_cpu.enable()
+        if self.guarantee:
+            determinism.enable_deterministic_mode(flags)
+        scripts.load(self.patches)
+        scripts.choose_backend(self.patches, self.backend, self.groups_exist)
+        for name in ("validate_args", "load_checkpoint", "save_checkpoint", "train", "training_log"):
+            scripts.hook(self.patches, name, getattr(self, name))
+        if self.guarantee == Guarantee.LAYOUT:
+            InvariantScript().install(self.patches)
+
+    def backend(self, asked: str | None) -> str | None:
+        if asked not in (None, "nccl", "gloo"):
+            return asked
+        native = "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl"
+        if self.guarantee < Guarantee.COLLECTIVES:
+            return native
+        from megatron_det.collectives import register_backends
+
+        register_backends()
+        return f"det_{native}"
+
+    def groups_exist(self) -> None:
+        if self.guarantee:
+            determinism.check_ranks_agree()
+
+    def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
+        args = self.args = given["args"]
+        # The script's defaults may ask for the mode too.
+        defaults = argparse.Namespace(**(given.get("defaults") or {}))
+        self.guarantee = max(self.guarantee, Guarantee.of(args), Guarantee.of(defaults))
+        # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
+        args.deterministic_mode = False
+        result = call()
+        vars(args).update(vars(self.flags))
+        for level in list(Guarantee)[1:]:
+            setattr(args, level.attribute, self.guarantee >= level)
+        if stack.gpu_in_use() and _started_by_us() and launcher.ranks_outnumber_gpus():
+            args.local_rank = stack.device().index
+        if getattr(args, "async_save", False) and not stack.gpu_in_use():
+            raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
+        if self.guarantee:
+            determinism.enable_deterministic_mode(args)
+        return result
+
+    def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
+        result = call()
+        self.step = result[0]
+        folders = checkpoint_folder.of_a_script(self.args, self.args.load, self.step) if self.step else []
+        note = checkpoint_metadata.read(folders[0]) if folders else None
+        if note is not None and os.environ.get("RANK", "0") == "0":
+            checkpoint_metadata.warn_if_bits_change(note, self.args)
+        return result
+
+    def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
+        import torch.distributed as dist
+
+        result = call()
+        if self.guarantee and dist.get_rank() == 0:
+            for folder in checkpoint_folder.of_a_script(self.args, self.args.save, given["iteration"]):
+                checkpoint_metadata.write(folder, self.args)
+        return result
+
+    def train(self, call: _Call, given: dict[str, Any]) -> Any:
+        from megatron_det.collectives import is_fixed_order
+        from megatron_det.integrations.audit import audited
+        from megatron_det.integrations.recorder import Recorder
+
+        model, optimizer = given["model"], given["optimizer"]
+        if self.args is None:
+            raise DeterminismError(
+                "The script did not pass its settings through Megatron's validate_args (as with --yaml-cfg), "
+                "so they were not checked. Give them as flags, and attach before they are parsed."
+            )
+        if self.guarantee >= Guarantee.COLLECTIVES and not is_fixed_order():
+            raise DeterminismError(
+                "torch.distributed was initialised on a backend that we cannot order. Attach before "
+                "init_process_group, and leave --distributed-backend at nccl or gloo."
+            )
+        if self.guarantee:
+            configs = (
+                given["config"],
+                getattr(model[0], "ddp_config", None),
+                getattr(optimizer, "config", None),
+            )
+            determinism.enable_deterministic_mode(self.args, *configs)
+        with contextlib.ExitStack() as exits:
+            if needs_recorder(self.flags):
+                recorder = Recorder(
+                    self.flags.run_dir,
+                    model,
+                    optimizer,
+                    arguments=vars(self.args),
+                    resumed_from=self.step,
+                    **recorder_options(self.flags),
+                )
+                self.recorder = exits.enter_context(recorder)
+            if self.flags.audit_kernels:  # until the first step is logged
+                exits.enter_context(self.audit).enter_context(audited())
+            return call()
+
+    def training_log(self, call: _Call, given: dict[str, Any]) -> Any:
+        self.audit.close()
+        if self.recorder is not None:
+            counted = self.args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
+            metrics = {
+                **given["loss_dict"],
+                "grad-norm": given["grad_norm"],
+                "params-norm": given["params_norm"],
+                "num-zeros": int(given["num_zeros_in_grad"]) if counted else None,
+            }
+            self.recorder.step(given["iteration"], {name: v for name, v in metrics.items() if v is not None})
+        return call()
+
+
+def run(script: str, argv: Sequence[str], nproc: int | None) -> int:
+    """Run `script` on every rank, as `python script argv` would. Returns the exit status."""
+    if not Path(script).is_file():
+        raise InputError(f"There is no script {script}. Check the path; the script comes before its flags.")
+    launcher.world_size(nproc)
+    flags = split_flags(argv)[0]
+    needs_recorder(flags)  # refuses a trace that has no folder
+    prepare_environment(flags)
+    # Before Megatron is imported, because a checkout's scripts sit beside its `megatron` package.
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    if not launcher.is_one_rank_of_a_job() and not stack.gpu_in_use():
+        with Patches() as patches:
+            scripts.load(patches)  # once, for the ranks to inherit
+    return launcher.run_job(_rank_main, (script, list(argv)), nproc, backend=None)
+
+
+def _rank_main(script: str, argv: list[str]) -> int:
+    sys.argv = [script, *argv]
+    attach()
+    assert _attached is not None
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code == 2:  # argparse has said why
+            raise InputError(f"{script} refused its arguments.") from None
+        if ending.code:
+            raise RuntimeError(f"{script} exited with {ending.code!r}") from None
+    if _attached.args is None and not {"-h", "--help"} & set(argv):
+        raise DeterminismError(
+            f"{script} never gave its settings to megatron.training, so they were not checked and nothing was "
+            "recorded. In a trainer of your own, call enable_deterministic_mode and use Recorder."
+        )
+    return 0

@@ -1,0 +1,121 @@
+"""Running a function as a job: on local ranks, or as one rank under torchrun or Slurm."""
+
+import datetime
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from megatron_det.compat import stack
+from megatron_det.errors import InputError, ReplicaDriftError
+from megatron_det.launch import jitter
+from megatron_det.launch.local_ranks import RankFailure, start_ranks
+
+#: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
+SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
+
+_FROM_SLURM = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_NTASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+
+
+def is_one_rank_of_a_job() -> bool:
+    """Whether torchrun, or srun with several tasks, started this process."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return True
+    return "SLURM_PROCID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def world_size(nproc: int | None) -> int:
+    """The number of ranks that `run_job` will have."""
+    if nproc is not None and nproc < 1:
+        raise InputError(f"--nproc is {nproc}. Give 1 or more.")
+    if not is_one_rank_of_a_job():
+        return nproc or 1
+    if nproc is not None:
+        raise InputError("--nproc starts ranks, and torchrun or Slurm has already done so. Drop --nproc.")
+    return int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"])
+
+
+def native_backend() -> str:
+    """NCCL where each rank has a GPU of its own, or may share one over it, and gloo otherwise."""
+    return "nccl" if _shares_over_nccl() or not ranks_outnumber_gpus() else "gloo"
+
+
+def ranks_outnumber_gpus() -> bool:
+    import torch
+
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
+
+
+def _shares_over_nccl() -> bool:
+    return os.environ.get(SHARE_VARIABLE) == "1" and stack.gpu_in_use() and ranks_outnumber_gpus()
+
+
+def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
+    """Take this rank's GPU, and initialise the default group.
+
+    `backend` is a name for torch, "native" or "fixed-order" for the one that suits this machine, or None.
+    """
+    import torch
+    import torch.distributed as dist
+
+    stack.preload()
+    if stack.gpu_in_use():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    if _shares_over_nccl():
+        # NCCL takes one rank for each GPU of a host. Ranks that are hosts of their own talk over its sockets.
+        os.environ.update(NCCL_HOSTID=f"megatron-det-rank-{os.environ['RANK']}", NCCL_NET="Socket")
+    if backend is None:
+        return
+    backend = {"native": native_backend(), "fixed-order": f"det_{native_backend()}"}.get(backend, backend)
+    if "det_" in backend:
+        from megatron_det.collectives import register_backends
+
+        register_backends()
+    dist.init_process_group(backend, timeout=timeout)
+
+
+def run_job(
+    function: Callable[..., int | None], args: tuple[Any, ...], nproc: int | None, *, backend: str | None
+) -> int:
+    """Call `function(*args)` on every rank, after `join(backend)`, and return the worst exit status."""
+    ranks = world_size(nproc)
+    if is_one_rank_of_a_job():
+        adopt_slurm_variables()
+        status = _rank_main(function, args, backend)
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return status
+    if not stack.gpu_in_use():
+        # Import once, then fork. CUDA does not survive a fork, so with a GPU each rank starts afresh.
+        stack.preload()
+    try:
+        method = "spawn" if stack.gpu_in_use() else "fork"
+        return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))
+    except RankFailure as failure:
+        if failure.mistake is not None:
+            raise InputError(failure.mistake) from None
+        print(f"megatron-det: {failure}", file=sys.stderr)
+        return 1
+
+
+def adopt_slurm_variables() -> None:
+    if "RANK" not in os.environ:
+        os.environ.update({name: os.environ[source] for name, source in _FROM_SLURM.items()})
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise InputError(
+            f"{' and '.join(missing)} must be set, so that the ranks can find each other. "
+            "Export the first node's address and a free port, or start the job with torchrun."
+        )
+
+
+def _rank_main(function: Callable[..., int | None], args: tuple[Any, ...], backend: str | None) -> int:
+    join(backend)
+    with jitter.if_requested():
+        try:
+            return function(*args) or 0
+        except ReplicaDriftError as drift:  # every rank has raised it
+            if os.environ.get("RANK", "0") == "0":
+                print(f"megatron-det: {drift}", file=sys.stderr, flush=True)
+            return 1

@@ -1,0 +1,1 @@
+"""Our own arithmetic, as pure functions: the ordered sum, the digest, fixed point and seeds."""

@@ -1,0 +1,154 @@
+"""A 64-bit digest of a tensor's bits, the same on every device. docs/run-record.md defines it.
+
+The digest is the sum of each word times an odd key for its position, modulo 2**64. Integer sums have no
+order, so the digests of a tensor's pieces add up to the digest of the whole, wherever it is cut.
+
+Words are at most 32 bits wide. A 64-bit word's top bit would add 2**63 whatever its key, and any two sign
+flips would cancel. A key is the product of a row key and a column key, which leaves one multiplication for
+each word and tables that stay in cache.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+MASK = 2**64 - 1
+COLUMNS = 4096
+
+_WORD = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
+_SCRATCH_ROWS = 1024  # 32 MiB of int64 in the torch kernel
+_SLOTS = 1024
+
+Kernel = Callable[[torch.Tensor, int, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
+
+
+def digest(tensor: torch.Tensor, offset: int = 0) -> int:
+    """The digest of `tensor`, taken as the elements from `offset` on of a larger flat tensor."""
+    batch = Digests()
+    batch.add(tensor, offset)
+    return batch.collect()[0]
+
+
+class Digests:
+    """The digests of many tensors, with one wait for each device.
+
+    `add` enqueues its work on the current stream, so the tensor may be overwritten or freed afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._values: list[int] = []
+        # Results wait on the device in blocks, with the index in `_values` of each slot in use. Each stream
+        # has its own, so that none adds to a block that another is still zeroing.
+        self._blocks: dict[object, list[tuple[torch.Tensor, list[int]]]] = {}
+
+    def add(self, tensor: torch.Tensor, offset: int = 0) -> int:
+        """Start on `tensor`, and return the index of its digest in the result of `collect`."""
+        index = len(self._values)
+        words, first = as_words(tensor, offset)
+        device = words.device
+        self._values.append(_on_host(words.numpy(), first) if device.type == "cpu" else 0)
+        if device.type != "cpu" and words.numel():
+            blocks = self._blocks.setdefault(torch.accelerator.current_stream(device), [])
+            if not blocks or len(blocks[-1][1]) == _SLOTS:
+                blocks.append((torch.zeros(_SLOTS, dtype=torch.int64, device=device), []))
+            block, indices = blocks[-1]
+            keys = device_keys(first + words.numel(), device)
+            _kernel_for(device.type)(words, first, *keys, block, len(indices))
+            indices.append(index)
+        return index
+
+    def collect(self) -> list[int]:
+        """Every digest since the last call, in the order of `add`."""
+        values, streams = self._values, self._blocks
+        self._values, self._blocks = [], {}
+        for stream, blocks in streams.items():
+            stream.synchronize()  # type: ignore[attr-defined]
+            for block, indices in blocks:
+                for index, value in zip(indices, block.tolist(), strict=False):
+                    values[index] = value & MASK
+        return values
+
+
+def as_words(tensor: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, int]:
+    """The tensor's elements in row-major order as signed words, and `offset` counted in words."""
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    size = tensor.element_size()
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(_WORD[size]), offset * max(size // 4, 1)
+
+
+@functools.cache
+def _host_keys(parity: int, count: int) -> np.ndarray:
+    """Outputs `parity`, `parity + 2`, ... of SplitMix64 from seed 0, made odd."""
+    z = (np.arange(count, dtype=np.uint64) * np.uint64(2) + np.uint64(parity + 1)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return ((z ^ (z >> np.uint64(31))) | np.uint64(1)).view(np.int64)
+
+
+@functools.cache
+def _uploaded_keys(parity: int, count: int, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(_host_keys(parity, count)).to(device)
+
+
+def _table_rows(end: int) -> int:
+    """A power of two, so that few tables are ever made."""
+    return max(1 << (end // COLUMNS).bit_length(), 4096)
+
+
+def device_keys(end: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row keys for positions below `end`, and the column keys."""
+    return _uploaded_keys(1, _table_rows(end), device), _uploaded_keys(0, COLUMNS, device)
+
+
+def _rectangles(first: int, count: int, max_rows: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Cut `count` words at position `first` into rectangles: the words, rows and columns of each."""
+    done = 0
+    while done < count:
+        row, column = divmod(first + done, COLUMNS)
+        width = min(COLUMNS - column, count - done)
+        height = min((count - done) // COLUMNS, max_rows) if width == COLUMNS else 1
+        yield slice(done, done + height * width), slice(row, row + height), slice(column, column + width)
+        done += height * width
+
+
+def _on_host(words: np.ndarray, first: int) -> int:
+    row_keys, column_keys = _host_keys(1, _table_rows(first + words.size)), _host_keys(0, COLUMNS)
+    total = 0
+    for span, rows, columns in _rectangles(first, words.size, words.size):
+        # einsum widens the words through a small buffer, and never makes an int64 copy of them all.
+        sums = np.einsum("ij,j->i", words[span].reshape(rows.stop - rows.start, -1), column_keys[columns])
+        total += int(sums.dot(row_keys[rows]))
+    return total & MASK
+
+
+def add_with_torch(
+    words: torch.Tensor,
+    first: int,
+    row_keys: torch.Tensor,
+    column_keys: torch.Tensor,
+    out: torch.Tensor,
+    slot: int,
+) -> None:
+    """Add the digest of `words` to `out[slot]` with torch's own operators, on any device."""
+    for span, rows, columns in _rectangles(first, words.numel(), _SCRATCH_ROWS):
+        sums = (words[span].view(rows.stop - rows.start, -1) * column_keys[columns]).sum(dim=1)
+        out[slot].add_((sums * row_keys[rows]).sum())
+
+
+@functools.cache
+def _kernel_for(device_type: str) -> Kernel:
+    if device_type != "cuda" or importlib.util.find_spec("triton") is None:
+        return add_with_torch
+    from megatron_det.numerics.digest_triton import add_with_triton
+
+    return add_with_triton

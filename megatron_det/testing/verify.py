@@ -1,0 +1,148 @@
+"""Launching the same run several times, independently, so that the records can be compared."""
+
+import argparse
+import dataclasses
+import math
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from megatron_det.errors import InputError
+from megatron_det.integrations.megatron_training import split_flags
+from megatron_det.launch import jitter
+from megatron_det.launch.local_ranks import end_with_the_parent
+from megatron_det.records.compare import Comparison
+from megatron_det.records.run import load_run
+from megatron_det.trace import compare_with_traces
+from megatron_det.trainer import arguments
+
+# Flags that name where a run writes. Each launch gets a folder of its own for them.
+_OUTPUTS = {"--save": "checkpoints", "--tensorboard-dir": "tensorboard"}
+
+
+class LaunchFailed(Exception):
+    """A launch ended with an error, which it has printed."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def take_flags(argv: Sequence[str], *flags: str) -> tuple[dict[str, str | None], list[str]]:
+    """The values of `flags` (None where absent), and the rest of `argv`."""
+    parser = argparse.ArgumentParser(prog="megatron-det", add_help=False, allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag, dest=flag)
+    taken, rest = parser.parse_known_args(argv)
+    return vars(taken), rest
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A training command: the built-in trainer's flags, or a script and its arguments."""
+
+    script: str | None
+    flags: Sequence[str]
+
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> "Recipe":
+        """Our own flags may come before the script. Nothing else may."""
+        _, rest = split_flags(argv)
+        if rest and not rest[0].startswith("-"):
+            at = list(argv).index(rest[0])
+            return cls(rest[0], [*argv[:at], *argv[at + 1 :]])
+        arguments.build_parser("megatron-det verify").parse_args(argv)
+        return cls(None, argv)
+
+    def on_layout(self, dp: int, pp: int) -> tuple["Recipe", int]:
+        """This recipe with `pp` stages, and the number of ranks that gives it `dp` replicas."""
+        virtual = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
+        _, flags = take_flags(self.flags, "--pipeline-model-parallel-size", *(virtual if pp == 1 else ()))
+        sizes, _ = take_flags(flags, "--tensor-model-parallel-size", "--context-parallel-size")
+        ranks = dp * pp * math.prod(int(size) for size in sizes.values() if size and size.isdecimal())
+        flags += ["--pipeline-model-parallel-size", str(pp)]
+        if self.script is None:
+            arguments.complete(arguments.parse_arguments(flags), ranks)  # refuse before any layout has run
+        return Recipe(self.script, flags), ranks
+
+    def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, perturbed: bool = False) -> None:
+        """Run it in new processes, with its record and everything else that it writes under `run_dir`."""
+        paths, flags = take_flags(self.flags, "--load", *_OUTPUTS)
+        load, save = paths["--load"], paths["--save"]
+        # A job that resumes itself has nothing to load before its first launch.
+        if load and (load != save or any(Path(load).glob("latest_*"))):
+            flags += ["--load", load]
+        for flag, name in _OUTPUTS.items():
+            if paths[flag]:
+                flags += [flag, f"{run_dir}-{name}"]
+        ranks = ["--nproc", str(nproc)] if nproc else []
+        command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
+        environment = {**os.environ, jitter.VARIABLE: str(int(perturbed))}
+        sys.stdout.flush()
+        status = _run(
+            [sys.executable, "-m", "megatron_det", *command, *flags, *more_flags, "--run-dir", str(run_dir)],
+            environment,
+        )
+        if status:
+            raise LaunchFailed(status)
+
+
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    process = subprocess.Popen(command, env=environment, stdout=2, preexec_fn=end_with_the_parent)
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        process.wait()
+        raise
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    """Two launches' records. The folders that each was given to write in are no difference between them."""
+    comparison = compare_with_traces(load_run(first), load_run(second))
+    folders = {flag.removeprefix("--").replace("-", "_") for flag in _OUTPUTS}
+    others = {name: pair for name, pair in comparison.arguments.items() if name not in folders}
+    return dataclasses.replace(comparison, arguments=others)
+
+
+def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    """The comparison, with the diagnosis of traced reruns if it needs one.
+
+    `rerun(suffix, flags)` launches both sides again with those flags, into folders with that suffix. A fault
+    that depends on timing may come at another step, so a narrow trace that misses it is followed by a wide one.
+    """
+    if not comparison.first or (comparison.origin and comparison.origin.step <= comparison.first.step):
+        return comparison
+    first, last = comparison.steps_to_trace()
+    try:
+        traced = rerun("-traced", _tracing(first, last))
+        came_earlier = traced.first is not None and traced.first.step < first
+        if came_earlier or not (traced.first or traced.origin):
+            end = last if came_earlier else comparison.steps[-1]
+            traced = rerun("-traced-again", _tracing(comparison.steps[0], end))
+    except LaunchFailed as failure:
+        print(
+            f"A traced launch failed with status {failure.status}, so the origin is unknown.", file=sys.stderr
+        )
+        return comparison
+    if traced.trace:
+        traced.trace.notes.append(
+            f"The traces are from a rerun, in {traced.a.path} and {traced.b.path}."
+            + " The difference did not come again: it is rare, or tracing hides it." * traced.identical
+        )
+    return dataclasses.replace(comparison, trace=traced.trace)
+
+
+def _tracing(first: int, last: int) -> list[str]:
+    print(f"The runs differ. Launching both again, to trace steps {first} to {last}", file=sys.stderr)
+    return ["--trace-steps", f"{first}:{last}", "--exit-interval", str(last)]
+
+
+def claim(folder: Path, names: Sequence[str]) -> list[Path]:
+    """A run folder under `folder` for each name. None may exist yet."""
+    if used := [name for name in names if (folder / name).exists()]:
+        raise InputError(f"{folder / used[0]} holds an earlier run. Give another --run-dir, or remove it.")
+    return [folder / name for name in names]

@@ -1,0 +1,239 @@
+"""Tracing modules' inputs and outputs, and the gradients that come back through them."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_det.compat.megatron import step_points
+from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.megatron.rng_checksums import RandomMarks
+from megatron_det.compat.torch import module_calls
+from megatron_det.trace.format import Kind, Label
+from megatron_det.trace.log import NO_DIGEST, EventLog
+
+RECEIVED = "input_tensor"
+_MAX_DEPTH = 3
+
+Named = list[tuple[str, Tensor]]
+
+
+class Site:
+    """A module of this rank, and the numbers of its labels."""
+
+    def __init__(self, log: EventLog, name: str, module: nn.Module, stage: int) -> None:
+        self.module = module
+        self.arguments = _argument_names(getattr(type(module), "forward", None))
+        # Any other module may write into its input in a way that the version counter misses.
+        self.passes_tensors_on = bool(module._modules) or is_a(module, "Identity", "IdentityOp", "Dropout")
+        self._log, self._sends = log, step_points.sends_its_output(module)
+        self._label = Label(
+            Kind.CALL, name, type=f"{type(module).__module__}.{type(module).__name__}", stage=stage
+        )
+        self.label = functools.cache(self._number)
+
+    def _number(self, kind: Kind, item: str = "", recomputed: bool = False) -> int:
+        leaves = kind in (Kind.OUTPUT, Kind.OUTPUT_GRADIENT, Kind.LOSS_GRADIENT)
+        crosses = self._sends if leaves else item == RECEIVED
+        label = self._label._replace(
+            kind=kind, item=item, recomputed=recomputed, crosses=crosses, portable=not crosses
+        )
+        return self._log.number(label)
+
+
+class _Tap:
+    """A tensor's first hook. It digests the gradient once, for each module that took or returned the tensor."""
+
+    def __init__(self, calls: "Calls") -> None:
+        self.calls, self.epoch = calls, calls.log.epoch
+        self.roles: list[tuple[int, int]] = []
+        self.hooks = 1
+        """How many of the tensor's hooks are accounted for."""
+        self._ticket = NO_DIGEST
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None and self._is_live():
+            log = self.calls.log
+            self._ticket = log.digest(gradient)
+            for label, microbatch in reversed(self.roles):
+                log.add(label, microbatch, self._ticket)
+                self.calls.backward_microbatch = microbatch
+
+    def after_other_hooks(self, label: int, gradient: Tensor | None) -> None:
+        if gradient is not None and self._is_live():
+            log = self.calls.log
+            before, self._ticket = self._ticket, log.digest(gradient)
+            log.add_if_changed(label, self.calls.backward_microbatch, self._ticket, before)
+
+    def _is_live(self) -> bool:
+        return self.epoch == self.calls.log.epoch and module_calls.tensors_are_readable()
+
+    __torch_unserializable__ = True  # saving the tensor leaves it out, without a warning
+
+
+class Calls:
+    """Give `around` each call of a traced module. `begin` is called before each outermost one."""
+
+    def __init__(self, log: EventLog, begin: Callable[[], None]) -> None:
+        self.log, self._begin = log, begin
+        self.backward_microbatch = 0
+        """That of the latest gradient. Recomputation and parameters' gradients belong to it."""
+        self._microbatch = 0
+        self._counts: collections.Counter[Site] = collections.Counter()
+        self._stack: list[Site] = []
+        self._muted = False
+        self._random, self._marks = RandomMarks(), 0
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
+
+    def end_step(self) -> None:
+        self._counts.clear()
+        self._seen.clear()
+
+    def around(
+        self, site: Site, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._muted or not module_calls.tensors_are_readable():
+            return call(*args, **kwargs)
+        recomputed = module_calls.in_backward()
+        outermost = not self._stack and not recomputed
+        if outermost and not site.module.training and not torch.is_grad_enabled():
+            self._muted = True  # evaluation is no part of the step
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._muted = False
+        if not self._stack:
+            self._seen.clear()
+        if outermost:
+            self._begin()
+            self._microbatch = self._counts[site]
+            self._counts[site] += 1
+
+        microbatch = self.backward_microbatch if recomputed else self._microbatch
+        inputs: Named = []
+        _gather(zip(site.arguments, args, strict=False), inputs)
+        _gather((*kwargs.items(), (RECEIVED, step_points.received_by(site.module))), inputs)
+        taken = self._enter(site, inputs, microbatch, outermost, recomputed)
+        self._stack.append(site)
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._stack.pop()
+        outputs: Named = []
+        _gather([("output", result)], outputs)
+        self._leave(site, outputs, taken, microbatch, outermost, recomputed)
+        return result
+
+    def _enter(
+        self, site: Site, inputs: Named, microbatch: int, outermost: bool, recomputed: bool
+    ) -> dict[_Tap, tuple[Tensor, tuple[int, int]]]:
+        log, taken = self.log, {}
+        tickets, random = self._digest_all(inputs, reuse=True)
+        kind, caller = Kind.DATA if outermost else Kind.INPUT, self._stack[-1] if self._stack else site
+        log.add(site.label(Kind.CALL, "", recomputed), microbatch, NO_DIGEST, random)
+        for (item, tensor), ticket in zip(inputs, tickets, strict=True):
+            log.add(site.label(kind, item, recomputed), microbatch, ticket, random)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                # A recomputed region has its own copy of an input, which gets only part of the gradient.
+                role = site.label(Kind.INPUT_GRADIENT, item, recomputed), microbatch
+                tap = self._tap(tensor, caller)
+                tap.roles.append(role)
+                taken[tap] = tensor, role
+        if module_calls.has_pre_hooks(site.module):
+            for _, tensor in inputs:
+                self._seen.pop(id(tensor), None)
+        return taken
+
+    def _leave(
+        self,
+        site: Site,
+        outputs: Named,
+        taken: dict[_Tap, tuple[Tensor, tuple[int, int]]],
+        microbatch: int,
+        outermost: bool,
+        recomputed: bool,
+    ) -> None:
+        log = self.log
+        reuse = site.passes_tensors_on and not module_calls.has_hooks(site.module)
+        tickets, random = self._digest_all(outputs, reuse)
+        for tap, (tensor, _) in taken.items():
+            if _first_hook(tensor) is tap:
+                self._tap(tensor, site)
+        for (item, tensor), ticket in zip(outputs, tickets, strict=True):
+            log.add(site.label(Kind.OUTPUT, item, recomputed), microbatch, ticket, random)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                tap = self._tap(tensor, site)
+                if tap in taken and not outermost:  # returned as it came: the module has no backward
+                    tap.roles.remove(taken.pop(tap)[1])
+                else:
+                    kind = Kind.LOSS_GRADIENT if outermost else Kind.OUTPUT_GRADIENT
+                    tap.roles.append((site.label(kind, item), microbatch))
+
+    def _digest_all(self, tensors: Named, reuse: bool) -> tuple[list[int], int]:
+        """Each tensor's ticket, and the generators' marks.
+
+        One module's output is the next one's input, and masks reach every layer: each is read once. Only a
+        tensor that is read can be the first to differ, so the generators are looked at only then.
+        """
+        tickets, is_new = [], not self._seen
+        for _, tensor in tensors:
+            seen, version = self._seen.get(id(tensor)), None if tensor.is_inference() else tensor._version
+            if not (reuse and seen and seen[0]() is tensor and version is not None and seen[1] == version):
+                seen = self._seen[id(tensor)] = weakref.ref(tensor), version, self.log.digest(tensor)
+                is_new = True
+            tickets.append(seen[2])
+        if is_new:
+            self._marks = self._random()
+        return tickets, self._marks
+
+    def _tap(self, tensor: Tensor, running: Site) -> _Tap:
+        """The tensor's tap. Hooks that are new since the last look are the doing of `running`."""
+        tap = _first_hook(tensor)
+        if not isinstance(tap, _Tap):
+            module_calls.hook_first(tensor, tap := _Tap(self))
+        elif tap.calls is not self or tap.epoch != self.log.epoch:  # a tensor that outlives its step
+            tap.calls, tap.epoch, tap.roles = self, self.log.epoch, []
+        if (count := len(module_calls.gradient_hooks(tensor))) > tap.hooks:
+            tensor.register_hook(
+                functools.partial(tap.after_other_hooks, running.label(Kind.HOOKED_GRADIENT))
+            )
+            tap.hooks = count + 1
+        return tap
+
+
+def _first_hook(tensor: Tensor) -> Any:
+    return next(iter(module_calls.gradient_hooks(tensor).values()), None)
+
+
+def _gather(values: Iterable[tuple[str, Any]], found: Named, depth: int = 0) -> None:
+    """Add the tensors among `values`. Parameters are traced as parameters, wherever they are passed."""
+    for name, value in values:
+        if isinstance(value, Tensor):
+            if not isinstance(value, nn.Parameter):
+                found.append((name, value))
+        elif value is None or depth == _MAX_DEPTH:
+            continue
+        elif isinstance(value, tuple | list):
+            _gather(((f"{name}[{index}]", item) for index, item in enumerate(value)), found, depth + 1)
+        elif isinstance(value, Mapping) or hasattr(type(value), "__dataclass_fields__"):
+            if not isinstance(value, Mapping):
+                value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+            items = ((f"{name}.{key}", item) for key, item in value.items() if isinstance(key, str | int))
+            _gather(items, found, depth + 1)
+
+
+@functools.cache
+def _argument_names(forward: Any) -> tuple[str, ...]:
+    """A name for each positional argument that a call may have."""
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    return (*names, *(f"args[{index}]" for index in range(len(names), 64)))

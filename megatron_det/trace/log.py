@@ -1,0 +1,90 @@
+"""The events of the step under way, whose digests may still be on the device."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from megatron_det.compat.stack import gpu_in_use
+from megatron_det.compat.torch.module_calls import plain
+from megatron_det.errors import InputError
+from megatron_det.numerics.digest import Digests, as_words
+from megatron_det.trace.format import EVENT, Label
+
+NO_DIGEST = -1
+NO_MICROBATCH = -1
+
+
+class EventLog:
+    """Any thread may add to it. `drain` is the step's only wait for the device."""
+
+    def __init__(self) -> None:
+        self.labels: list[Label] = []
+        self.epoch = 0
+        """Counts the calls of `drain`. A ticket from an earlier epoch is void."""
+        self.lock = threading.RLock()
+        self._numbers: dict[Label, int] = {}
+        self._digests = Digests()
+        self._hash = None if gpu_in_use() else _fast_hash()
+        self._rows: list[tuple[int, int, int, int]] = []
+        self._only_if_changed: list[tuple[int, int]] = []
+        self._known = [0]
+
+    def number(self, label: Label) -> int:
+        with self.lock:
+            if label not in self._numbers:
+                self._numbers[label] = len(self.labels)
+                self.labels.append(label)
+            return self._numbers[label]
+
+    def digest(self, tensor: Tensor, offset: int | None = None) -> int:
+        """Start on the tensor's digest, and return a ticket for `add`. Those with an `offset` add up over shards."""
+        values = plain(tensor)
+        if values is None:
+            return NO_DIGEST
+        if offset is None and self._hash and values.is_cpu:
+            return self.known(self._hash(as_words(values)[0].numpy()))
+        with self.lock:
+            return self._digests.add(values, offset or 0)
+
+    def known(self, digest: int) -> int:
+        """A ticket for a digest that is at hand. These count down from NO_DIGEST."""
+        with self.lock:
+            self._known.append(digest)
+            return -len(self._known)
+
+    def add(self, label: int, microbatch: int, ticket: int, random: int = 0) -> None:
+        self._rows.append((label, microbatch, ticket, random))
+
+    def add_if_changed(self, label: int, microbatch: int, ticket: int, before: int) -> None:
+        """Add an event that stays only if the two tickets turn out to have different digests."""
+        with self.lock:
+            self._only_if_changed.append((len(self._rows), before))
+            self.add(label, microbatch, ticket)
+
+    def drain(self) -> np.ndarray:
+        with self.lock:
+            self.epoch += 1
+            rows, self._rows = self._rows, []
+            conditions, self._only_if_changed = self._only_if_changed, []
+            digests, self._known = self._digests.collect() + self._known[::-1], [0]
+        events = np.array(
+            [(label, batch, digests[ticket], random) for label, batch, ticket, random in rows], EVENT
+        )
+        return np.delete(
+            events, [row for row, before in conditions if digests[rows[row][2]] == digests[before]]
+        )
+
+
+def _fast_hash() -> Callable[[Any], int]:
+    """For digests that need not add up over shards. A CPU computes XXH3 about as fast as it reads memory."""
+    try:
+        from xxhash import xxh3_64_intdigest
+    except ImportError:
+        raise InputError(
+            f"A trace without a GPU needs xxhash. Run `{sys.executable} -m pip install xxhash`."
+        ) from None
+    return xxh3_64_intdigest

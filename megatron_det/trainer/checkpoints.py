@@ -1,0 +1,132 @@
+"""Saving and resuming the built-in trainer, with Megatron's distributed checkpoints."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_det.compat.megatron import checkpoints
+from megatron_det.errors import InputError
+from megatron_det.files import write_atomically
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
+from megatron_det.trainer.trainer import Trainer
+
+_SHAPE = (
+    *(
+        "num_layers",
+        "hidden_size",
+        "ffn_hidden_size",
+        "num_attention_heads",
+        "num_query_groups",
+        "kv_channels",
+    ),
+    *("max_position_embeddings", "position_embedding_type", "normalization", "swiglu", "add_bias_linear"),
+    *("untie_embeddings_and_output_weights", "num_experts", "moe_ffn_hidden_size"),
+)
+
+
+def _shape(trainer: Trainer) -> dict[str, Any]:
+    return {
+        "vocab_size": trainer.samples.vocab_size,
+        **{name: getattr(trainer.args, name) for name in _SHAPE},
+    }
+
+
+def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
+    metadata = {**checkpoints.RESHARDABLE, "dp_cp_group": trainer.groups.dp_cp}
+    models = [chunk.module.sharded_state_dict(metadata=metadata) for chunk in trainer.model]
+    state = {f"model{index}": model for index, model in enumerate(models)}
+    return {**state, "optimizer": trainer.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
+
+
+def _on_every_rank(work: Callable[[], Any], what: str) -> list[Any]:
+    """Every rank's result, or one error on them all."""
+    outcome: tuple[Any, str | None]
+    try:
+        outcome = (work(), None)
+    except OSError as error:
+        outcome = (None, f"{what}: {error}. Check the folder's permissions and free space.")
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome)
+    if problem := next((problem for _, problem in outcomes if problem), None):
+        raise InputError(problem)
+    return [result for result, _ in outcomes]
+
+
+def _checksums(directory: Path, names: Iterable[str]) -> dict[str, str]:
+    """The files are shared out between the ranks."""
+    mine = [directory / name for name in sorted(names)[dist.get_rank() :: dist.get_world_size()]]
+    shares = _on_every_rank(
+        lambda: {path.name: checkpoint_folder.checksum(path) for path in mine if path.is_file()},
+        f"cannot read {directory}",
+    )
+    return {name: checksum for share in shares for name, checksum in share.items()}
+
+
+def save(trainer: Trainer) -> None:
+    """Write the checkpoint under another name, and point to it only once it is whole."""
+    root = Path(trainer.args.save)
+    final = checkpoint_folder.step_folder(root, trainer.iteration)
+    draft = final.with_name(f"{final.name}.unfinished")
+
+    def on_rank_zero(work: Callable[[], Any]) -> Any:
+        return _on_every_rank(work if dist.get_rank() == 0 else lambda: None, f"cannot save to {root}")[0]
+
+    def begin() -> None:
+        for stale in root.glob("iter_*.unfinished"):
+            shutil.rmtree(stale)
+        draft.mkdir(parents=True)
+
+    def publish() -> None:
+        progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
+        checkpoint_metadata.write(draft, trainer.args, **progress, model=_shape(trainer), files=files)
+        if final.exists():  # saved by a run that was killed before it could point to it
+            shutil.rmtree(final)
+        draft.rename(final)
+        write_atomically(root / checkpoint_folder.TRACKER, str(trainer.iteration))
+
+    if trainer.args.overlap_param_gather:
+        for chunk in trainer.model:
+            chunk.start_param_sync(force_sync=True)
+    on_rank_zero(begin)
+    checkpoints.save(_state(trainer, is_loading=False), draft)
+    files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft)))
+    on_rank_zero(publish)
+
+
+def load(trainer: Trainer, directory: Path) -> None:
+    from megatron.core import dist_checkpointing
+
+    note = checkpoint_metadata.read(directory)
+    if note is None or not {"step", "consumed_samples", "model", "files"} <= note.keys():
+        raise InputError(
+            f"{directory} is corrupt, or was not saved by `megatron-det pretrain`: it lacks our "
+            f"{checkpoint_metadata.FILE}. Resume from an earlier checkpoint with --ckpt-step, or with the "
+            "script that saved this one."
+        )
+    found = _checksums(directory, note["files"])
+    if damaged := sorted(name for name, checksum in note["files"].items() if found.get(name) != checksum):
+        raise InputError(
+            f"The checkpoint {directory} is corrupt: {damaged[0]} is missing or has changed since it was saved. "
+            "Resume from an earlier one with --ckpt-step and another --save folder."
+        )
+    then, now = note["model"], _shape(trainer)
+    if changes := [
+        f"{name} {then.get(name)}, not {now[name]}" for name in now if then.get(name) != now[name]
+    ]:
+        raise InputError(
+            f"{directory} holds another model ({'; '.join(changes)}). Pass the flags that it was saved with."
+        )
+    checkpoint_metadata.warn_if_bits_change(note, trainer.args)
+
+    wanted = _state(trainer, is_loading=True)
+    optimizer_state = checkpoints.load_optimizer_state(wanted.pop("optimizer"), directory)
+    state = dist_checkpointing.load(wanted, str(directory))
+    for index, chunk in enumerate(trainer.model):
+        chunk.module.load_state_dict(state[f"model{index}"])
+    trainer.optimizer.load_state_dict(optimizer_state)
+    trainer.iteration, trainer.consumed_samples = note["step"], note["consumed_samples"]
+    trainer.schedule.step(increment=trainer.iteration)

@@ -1,0 +1,123 @@
+"""The built-in trainer's loop: resume, step, record, report, save."""
+
+import argparse
+import contextlib
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_det.compat import stack
+from megatron_det.errors import DeterminismWarning, InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
+from megatron_det.integrations.audit import audited
+from megatron_det.integrations.flags import needs_recorder, recorder_options
+from megatron_det.integrations.recorder import Recorder
+from megatron_det.trainer import checkpoints
+from megatron_det.trainer.trainer import Trainer
+
+
+def train(given: argparse.Namespace) -> None:
+    """Run `megatron-det pretrain` as one rank of the default group."""
+    checkpoint = checkpoint_folder.to_load(given)
+    if checkpoint:
+        checkpoint_metadata.adopt_grid(checkpoint_metadata.read(checkpoint), given)
+    with contextlib.ExitStack() as exits:
+        trainer = Trainer(given)
+        exits.callback(trainer.close)
+        args = trainer.args
+        if checkpoint:
+            checkpoints.load(trainer, checkpoint)
+        if trainer.iteration >= args.train_iters:
+            _say(f"Nothing to do: {checkpoint} is at step {trainer.iteration} of {args.train_iters}.")
+            return
+        recorder = None
+        if needs_recorder(args):
+            recorder = Recorder(
+                args.run_dir,
+                trainer.model,
+                trainer.optimizer,
+                groups=trainer.groups,
+                arguments=vars(args),
+                resumed_from=trainer.iteration,
+                **recorder_options(args),
+            )
+            exits.enter_context(recorder)
+        log = exits.enter_context(_tensorboard(args.tensorboard_dir if dist.get_rank() == 0 else None))
+        _say(_heading(trainer))
+
+        stop, first = False, trainer.iteration
+        while not stop:
+            start = time.perf_counter()
+            with audited() if args.audit_kernels and trainer.iteration == first else contextlib.nullcontext():
+                metrics = trainer.step()
+            step = trainer.iteration
+            if recorder:
+                recorder.step(step, metrics)
+            seconds = time.perf_counter() - start
+            log(step, {**metrics, "iteration-time": seconds})
+            stop = step == args.train_iters or _due(step, args.exit_interval)
+            if stop or _due(step, args.log_interval):
+                _say(
+                    f"step {step:>{len(str(args.train_iters))}}/{args.train_iters}  loss {metrics['lm loss']:.6f}  "
+                    f"grad-norm {metrics['grad-norm']:.4f}  {seconds:.2f} s"
+                )
+            if args.save and (stop or _due(step, args.save_interval)):
+                checkpoints.save(trainer)
+                _say(f"saved {checkpoint_folder.step_folder(args.save, step)}")
+
+
+def train_quietly(args: argparse.Namespace) -> None:
+    """`train`, without Megatron's advice on choices that the trainer made, and with our warnings said once."""
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    if dist.get_rank() == 0:
+        warnings.simplefilter("once", DeterminismWarning)
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr, flush=True)
+    train(args)
+
+
+def _due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def _heading(trainer: Trainer) -> str:
+    args, groups = trainer.args, trainer.groups
+    sizes = {"DP": groups.dp.size(), "TP": groups.tp.size(), "PP": groups.pp.size(), "EP": groups.ep.size()}
+    layout = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "DP")
+    resumed = f", resumed after step {trainer.iteration}" if trainer.iteration else ""
+    where = f"{stack.device().type} over {dist.get_backend()}"
+    return f"GPT on {where}, {layout}, guarantee: {Guarantee.of(args).label}{resumed}"
+
+
+@contextlib.contextmanager
+def _tensorboard(directory: str | None) -> Iterator[Callable[[int, dict[str, Any]], None]]:
+    if directory is None:
+        yield lambda step, metrics: None
+        return
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(directory)
+    except (ImportError, OSError) as error:
+        raise InputError(
+            f"--tensorboard-dir {directory}: {error}. Install tensorboard, and give a writable folder."
+        ) from None
+
+    def log(step: int, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()
+
+    with writer:
+        yield log

@@ -1,1 +1,0 @@
-"""The built-in trainer, the wrapper for users' scripts, and the launcher."""
