@@ -1,27 +1,10 @@
 """Reading text as people save it, and writing it so that a crash leaves no half file."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
 from megatron_det.errors import InputError
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int | None = None) -> str:
@@ -36,7 +19,7 @@ def read_text(path: str | os.PathLike[str], *, limit: int | None = None) -> str:
             f"{path} is over the limit of {limit / 2**20:g} MiB. Check that it is the right file."
         )
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 or UTF-16 text (byte {error.start}: {error.reason}). Save it as UTF-8."

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.golden import plain_yaml
 
 FILE = "model_config.yaml"
 REGULAR, RESUME = "regular", "ckpt-resume"
@@ -109,6 +108,10 @@ def find_cases(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 def load_case(folder: str | os.PathLike[str]) -> Case:
     folder = Path(os.path.abspath(folder))
     path = folder / FILE
+    try:
+        from megatron_det.golden import plain_yaml
+    except ImportError:
+        raise InputError(f"Reading {path} needs PyYAML. Run `pip install pyyaml`.") from None
     document, notes = plain_yaml.load(path)
     if not document or not isinstance(document, dict):
         state = "is not a mapping" if document else "is empty"

@@ -1,19 +1,14 @@
-"""Values by step, as SVG. A chart's size depends on its width, and not on the number of steps."""
+"""Values by step, laid out for `figures.html`. A chart's size depends on its width, and not on the number of steps."""
 
 import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-
-from megatron_det.report.markup import Markup, tag
+from collections.abc import Callable, Sequence
 
 Points = list[tuple[int, float]]
 """Steps in increasing order, with their values."""
 
-_WIDTH, _HEIGHT = 520, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 508, 16, 168
-_DOTS_UP_TO = 60
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -33,6 +28,50 @@ class _Axis:
     ticks: list[tuple[float, str]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    series: Sequence[Series]
+    span: tuple[int, int]
+    mark: int | None
+    axis: _Axis
+    bands: Sequence[tuple[int, int]] = ()
+
+    width, height = 520, 190
+    left, right, top, bottom = 58, 508, 16, 168
+
+    def x(self, step: int) -> float:
+        first, last = self.span
+        return self.left + (self.right - self.left) * (
+            (step - first) / (last - first) if last > first else 0.5
+        )
+
+    def y(self, value: float) -> float:
+        return self.bottom - (self.bottom - self.top) * self.axis.fraction(value)
+
+    def band_edges(self) -> list[tuple[int, int]]:
+        first, last = self.span
+        within = ((max(a, first), min(b, last)) for a, b in self.bands if a <= last and b >= first)
+        return sorted({(round(self.x(a)), round(self.x(b))) for a, b in within})
+
+    def paths(self, series: Series) -> tuple[str, str]:
+        """The line, and the crosses where it breaks."""
+        line, crosses, pen = [], [], "M"
+        for _, group in itertools.groupby(series.points, key=lambda point: round(self.x(point[0]))):
+            column = list(group)
+            finite = [point for point in column if math.isfinite(point[1])]
+            if len(finite) < len(column):
+                crosses.append(f"M{self.x(column[0][0]) - 3:.1f} {self.top - 3}l6 6m0 -6l-6 6")
+            if not finite:
+                pen = "M"
+                continue
+            for step, value in sorted({choose(finite, key=lambda p: p[1]) for choose in series.extremes}):
+                # "h0" gives a lone point its round cap.
+                line.append(f"{pen}{self.x(step):.1f} {self.y(value):.1f}" + "h0" * (pen == "M"))
+                pen = "L"
+        return "".join(line), "".join(crosses)
+
+
 def round_steps(first: int, last: int, most: int) -> range:
     """At most `most` round numbers from `first` to `last`."""
     sizes = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
@@ -40,12 +79,12 @@ def round_steps(first: int, last: int, most: int) -> range:
     return range(-(-first // size) * size, last + 1, size)
 
 
-def curves(title: str, series: Sequence[Series], span: tuple[int, int], mark: int | None) -> Markup:
+def curves(title: str, series: Sequence[Series], span: tuple[int, int], mark: int | None) -> Chart:
     """A metric of both runs. A cross at the top stands for a value that is not finite."""
     values = [value for each in series for _, value in each.points if math.isfinite(value)]
     low, high = min(values, default=0.0), max(values, default=1.0)
     axis = _logarithmic(low, high) if 0 < low < high / 100 else _linear(low, high)
-    return _chart(title, series, span, mark, axis)
+    return Chart(title, series, span, mark, axis)
 
 
 def distances(
@@ -54,14 +93,14 @@ def distances(
     span: tuple[int, int],
     mark: int | None,
     bands: Sequence[tuple[int, int]],
-) -> Markup:
+) -> Chart:
     """Counts on a logarithmic axis, with a place of its own for zero. `bands` are stretches of steps to shade."""
     high = max((value for each in series for _, value in each.points if math.isfinite(value)), default=0)
     top = math.ceil(math.log10(max(high, 10)))
     gap = max(1.0, top / 6)
     ticks = [(0.0, "0")] + [(10.0**power, _power(power)) for power in round_steps(0, top, 6)]
     axis = _Axis(lambda value: (math.log10(value) + gap) / (top + gap) if value else 0.0, ticks)
-    return _chart(title, series, span, mark, axis, bands)
+    return Chart(title, series, span, mark, axis, bands)
 
 
 def _power(exponent: int) -> str:
@@ -83,65 +122,3 @@ def _linear(low: float, high: float) -> _Axis:
     values = [index * size for index in range(math.ceil(low / size), math.floor(high / size) + 1)]
     digits = next((n for n in range(6, 17) if len({f"{v:.{n}g}" for v in values}) == len(values)), 17)
     return _Axis(lambda value: (value / 2 - low / 2) / half, [(v, f"{v:.{digits}g}") for v in values])
-
-
-def _chart(
-    title: str,
-    series: Sequence[Series],
-    span: tuple[int, int],
-    mark: int | None,
-    axis: _Axis,
-    bands: Sequence[tuple[int, int]] = (),
-) -> Markup:
-    first, last = span
-
-    def x(step: int) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * ((step - first) / (last - first) if last > first else 0.5)
-
-    def y(value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * axis.fraction(value)
-
-    edges = {(round(x(max(a, first))), round(x(min(b, last)))) for a, b in bands if a <= last and b >= first}
-    shaded = "".join(f"M{left - 1} {_TOP}H{right + 1}V{_BOTTOM}H{left - 1}z" for left, right in sorted(edges))
-    parts = [tag("path", class_="band", d=shaded)] if shaded else []
-    for value, label in axis.ticks:
-        parts.append(tag("path", class_="grid", d=f"M{_LEFT} {y(value):.1f}H{_RIGHT}"))
-        parts.append(tag("text", label, x=_LEFT - 8, y=y(value) + 4, text_anchor="end"))
-    for step in round_steps(first, last, 7):
-        anchor = "end" if x(step) + 3.5 * len(f"{step:,}") > _WIDTH else "middle"
-        parts.append(tag("text", f"{step:,}", x=x(step), y=_HEIGHT - 4, text_anchor=anchor))
-    if mark is not None and first <= mark <= last:
-        side, anchor = (5, "start") if x(mark) < _WIDTH * 0.75 else (-5, "end")
-        parts.append(tag("path", class_="mark", d=f"M{x(mark):.1f} 2V{_BOTTOM}"))
-        parts.append(tag("text", f"step {mark:,}", class_="mark", x=x(mark) + side, y=10, text_anchor=anchor))
-    for each in series:
-        parts.append(tag("g", list(_draw(each, x, y)), class_=f"series {each.style}"))
-    return tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title, class_="chart")
-
-
-def _draw(series: Series, x: Callable[[int], float], y: Callable[[float], float]) -> Iterator[Markup]:
-    line, crosses, pen = [], [], "M"
-    for _, group in itertools.groupby(series.points, key=lambda point: round(x(point[0]))):
-        column = list(group)
-        finite = [point for point in column if math.isfinite(point[1])]
-        if len(finite) < len(column):
-            crosses.append(f"M{x(column[0][0]) - 3:.1f} {_TOP - 3}l6 6m0 -6l-6 6")
-        if not finite:
-            pen = "M"
-            continue
-        for step, value in sorted({choose(finite, key=lambda point: point[1]) for choose in series.extremes}):
-            # "h0" gives a lone point its round cap.
-            line.append(f"{pen}{x(step):.1f} {y(value):.1f}" + "h0" * (pen == "M"))
-            pen = "L"
-    yield tag("path", tag("title", series.name), d="".join(line), class_="line")
-    if crosses:
-        yield tag(
-            "path", tag("title", f"{series.name}: NaN or infinite"), d="".join(crosses), class_="not-finite"
-        )
-    if len(series.points) <= _DOTS_UP_TO:
-        for step, value in series.points:
-            if math.isfinite(value):
-                text = f"{value:,.0f}" if value == int(value) and abs(value) < 2**53 else repr(value)
-                yield tag(
-                    "circle", tag("title", f"{series.name}, step {step:,}: {text}"), cx=x(step), cy=y(value)
-                )
