@@ -1,9 +1,9 @@
-# Each target does its own set-up. PYTHON picks the lane: 3.11 is the oldest, 3.12 and later the newest.
+# Each target does its own set-up. PYTHON picks the CI environment: 3.11 is the oldest, 3.12 and later the newest.
 PYTHON ?= python3
-LANE := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
-VENV ?= .venv-$(LANE)
+CI_ENV := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
+VENV ?= .venv-$(CI_ENV)
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(LANE).txt
+PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(CI_ENV).txt
 RECIPE := --data-path LICENSE --hidden-dropout 0.1 --log-interval 10
 
 .PHONY: verify test lint docs install
@@ -29,7 +29,7 @@ docs: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml .ci/$(LANE).txt
+$(VENV)/.installed: pyproject.toml .ci/$(CI_ENV).txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

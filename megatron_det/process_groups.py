@@ -1,4 +1,4 @@
-"""Megatron's `ProcessGroupCollection`, with gloo groups and fixed-order twins beside the native ones."""
+"""Megatron's `ProcessGroupCollection`, with gloo and fixed-order groups beside the native ones."""
 
 import dataclasses
 import datetime
@@ -153,11 +153,11 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
         timeout: datetime.timedelta | None = None,
         nccl_options: Mapping[str, Any] | None = None,
     ) -> Self:
-        """A collection with the groups of `collection` and the twins that they lack. Every rank calls this."""
+        """The groups of `collection`, plus the gloo and fixed-order ones asked for. Every rank calls this."""
         builder = _Builder(timeout, nccl_options)
         groups = {name: vars(collection)[name] for name in cls._names() if name in vars(collection)}
 
-        def twins(role: str, originals: dict[str, Any]) -> dict[str, Any]:
+        def build_like(role: str, originals: dict[str, Any]) -> dict[str, Any]:
             # A rank knows only its own groups, and torch has every rank create every group, in one order.
             mine: list[tuple[str, tuple[int, ...]]] = []
             for name, value in originals.items():
@@ -172,19 +172,19 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
 
         if gloo:
             missing = [name for name in GLOO_FIELDS if groups.get(name) is None]
-            groups |= twins("gloo", {name: _mirrored(groups, name) for name in missing})
+            groups |= build_like("gloo", {name: _mirrored(groups, name) for name in missing})
         fixed_order = None
         if (present := getattr(collection, "deterministic", None)) is not None:
             fixed_order = groups | {k: v for k, v in vars(present).items() if k not in GLOO_FIELDS}
         elif deterministic:
-            fixed_order = groups | twins(
+            fixed_order = groups | build_like(
                 "deterministic", {k: v for k, v in groups.items() if k not in GLOO_FIELDS}
             )
         return cls._assemble(builder, groups, fixed_order, getattr(collection, "_vpp", None))
 
     @classmethod
     def use_mpu_process_groups(cls, required_pgs: list[str] | None = None) -> Self:
-        """Adopt the groups of an initialised `parallel_state`. `from_existing` adds their twins."""
+        """Adopt the groups of an initialised `parallel_state`. `from_existing` adds the other kinds."""
         if not parallel_state.initialized():
             raise InputError(
                 "parallel_state has no groups. Call initialize_model_parallel, or use from_layout."
@@ -199,12 +199,12 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
     def _assemble(
         cls, builder: _Builder, groups: dict[str, Any], fixed_order: dict[str, Any] | None, vpp: int | None
     ) -> Self:
-        twin = None if fixed_order is None else cls(**fixed_order)
-        collection = cls(deterministic=twin, **groups)
+        deterministic = None if fixed_order is None else cls(**fixed_order)
+        collection = cls(deterministic=deterministic, **groups)
         collection._built = [group for group in builder.groups.values() if group is not None]
         collection._vpp = vpp
-        if twin is not None:
-            twin._vpp = vpp
+        if deterministic is not None:
+            deterministic._vpp = vpp
         if parallel_state.holds_another_layout(groups):
             warnings.warn(
                 "parallel_state holds another layout, and Megatron still reads it in places. "
@@ -213,7 +213,7 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
                 stacklevel=3,
             )
         else:
-            (twin or collection).make_current()
+            (deterministic or collection).make_current()
         return collection
 
     def make_current(self) -> None:
@@ -221,17 +221,17 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
         parallel_state.fill(self, dict(vars(self)), self._vpp)
 
     def check_twins(self) -> None:
-        """Raise unless each gloo and fixed-order group has the ranks of the group that it stands for."""
+        """Raise unless each gloo and fixed-order group has the ranks of the matching native group."""
         groups = vars(self)
         pairs = [(name, groups[name], _mirrored(groups, name)) for name in GLOO_FIELDS if groups.get(name)]
         if self.deterministic is not None:
-            twins = vars(self.deterministic)
-            pairs += [(f"deterministic.{name}", twins.get(name), groups.get(name)) for name in groups | twins]
-        for name, twin, group in pairs:
-            found, expected = _map_groups(twin, ranks_of), _map_groups(group, ranks_of)
+            fixed = vars(self.deterministic)
+            pairs += [(f"deterministic.{name}", fixed.get(name), groups.get(name)) for name in groups | fixed]
+        for name, other, native in pairs:
+            found, expected = _map_groups(other, ranks_of), _map_groups(native, ranks_of)
             if found != expected:
                 raise InputError(
-                    f"{name} has ranks {found}, but the group that it stands for has {expected}. "
+                    f"{name} has ranks {found}, but the matching native group has {expected}. "
                     "Build it from the same ranks, or let from_existing build it."
                 )
 

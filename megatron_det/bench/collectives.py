@@ -16,7 +16,7 @@ from megatron_det.collectives import scratch
 from megatron_det.collectives.backends import register_backends
 from megatron_det.compat.torch import c10d
 from megatron_det.compat.torch.memory import host_allocations
-from megatron_det.numerics.ordered_sum import fold
+from megatron_det.numerics.ordered_sum import ordered_sum
 
 NATIVE, GATHER, OURS = "native", "gather-and-fold", "fixed-order"
 
@@ -75,7 +75,9 @@ def _direct(group: Any, out: Tensor, data: Tensor) -> None:
 def _gather_and_fold(out: Tensor, data: Tensor) -> None:
     rows = data.new_empty((dist.get_world_size(), len(data)))
     c10d.public("all_gather")(rows.view(-1), data)
-    fold(rows if out is data else rows.view(len(rows), len(rows), -1)[:, dist.get_rank()].contiguous(), out)
+    ordered_sum(
+        rows if out is data else rows.view(len(rows), len(rows), -1)[:, dist.get_rank()].contiguous(), out
+    )
 
 
 def _time(methods: dict[str, Any], data: Tensor, samples: int) -> dict[str, float]:

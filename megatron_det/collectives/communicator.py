@@ -91,7 +91,7 @@ class Communicator:
     ) -> Done:
         self.raise_if_failed()
         entry = self.log.collective(call)
-        watchers, operation = self.announce(entry, inputs, outputs)
+        watchers, operation = self.notify_observers(entry, inputs, outputs)
 
         def job() -> None:
             self.raise_if_failed()
@@ -123,7 +123,7 @@ class Communicator:
         """The timeout to pass to the native backend. gloo's sends and receives ignore its `set_timeout`."""
         return timeout or (None if self.enqueues else self.timeout)
 
-    def announce(
+    def notify_observers(
         self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]
     ) -> tuple[tuple[observers.Observer, ...], observers.Operation]:
         if not observers.active:

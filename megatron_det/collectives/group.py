@@ -82,7 +82,7 @@ class FixedOrderGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     def start_coalescing(self, device: torch.device) -> None:
-        """Hold back sends and receives, to launch them as one. A sum needs its fold, and cannot wait."""
+        """Hold back sends and receives, to launch them as one. A sum has to add what it receives, so it cannot wait."""
         self.communicator.block, self._batch = Several(), []
 
     def end_coalescing(self, device: torch.device) -> Done:

@@ -22,7 +22,7 @@ class Message:
         call = Call(name, ((tensor.dtype, tensor.shape),), peer=None if peer is None else owner.ranks[peer])
         self.entry = owner.log.message(call, self.tag)
         sides = ([tensor], []) if name == "send" else ([], [tensor])
-        self.watchers, self.operation = owner.announce(self.entry, *sides)
+        self.watchers, self.operation = owner.notify_observers(self.entry, *sides)
         for watcher in self.watchers:
             watcher.started(self.operation)
         self.staged = stage(tensor, owner.transport.host_only, read=name == "send")

@@ -77,7 +77,7 @@ def check_order(group: dist.ProcessGroup | None = None, device: torch.device | s
 
 
 def _reference(operands: Tensor, average: bool) -> Tensor:
-    """The order from the top down, in numpy, so that it shares nothing with the fold."""
+    """The order from the top down, in numpy, so that it shares nothing with `ordered_sum`."""
 
     def tree(rows: np.ndarray) -> np.ndarray:
         if len(rows) == 1:

@@ -1,8 +1,8 @@
 """All-reduce and reduce-scatter in the specified order, over any transport.
 
-One rank receives all W operands of an element and folds them, so the result cannot depend on how a message is
+One rank receives all W operands of an element and adds them, so the result cannot depend on how a message is
 cut. A message goes in chunks that fit the scratch, and each chunk is a generator that yields while its data
-is in flight, so that the next transfer overlaps this fold.
+is in flight, so that the next transfer overlaps this chunk's sum.
 """
 
 import collections
@@ -16,10 +16,10 @@ from megatron_det.collectives import scratch
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
-from megatron_det.numerics.ordered_sum import fold, fold_around, is_narrow
+from megatron_det.numerics.ordered_sum import is_narrow, ordered_sum, ordered_sum_around
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-# A chunk is received, folded and shared in three steps, and holds its buffers for two or all three of them.
+# A chunk is received, summed and shared in three steps, and holds its buffers for two or all three of them.
 _RECEIVING, _STAGING = 2, 3
 _WIDE_BYTES = 1 << 20
 
@@ -93,9 +93,9 @@ def reduce_scatter(
         transport.wait(works)
         own, mine = sent[transport.rank], result[window]
         if len(mine) == width:
-            _fold(transport, rows, own, mine, how, buffers)
+            _sum_received(transport, rows, own, mine, how, buffers)
         else:
-            _fold(transport, rows, own, own, how, buffers)
+            _sum_received(transport, rows, own, own, how, buffers)
             mine.copy_(own[: len(mine)])
 
     _interleave(chunk(*place) for place in enumerate(range(0, longest, buffers.width)))
@@ -109,17 +109,17 @@ def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: 
     if not count:
         return
     if data.nbytes * size <= transport.gather_bytes:
-        _gather_and_fold(transport, data, how, limit, keep)
+        _gather_and_sum(transport, data, how, limit, keep)
     elif staged or not count % size:
-        _exchange_and_fold(transport, data, how, limit, keep, staged)
+        _exchange_and_sum(transport, data, how, limit, keep, staged)
     elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:
-        _exchange_and_fold(transport, data, how, limit, keep, staged=True)
+        _exchange_and_sum(transport, data, how, limit, keep, staged=True)
     else:  # Padding would copy the whole message for the sake of its last few elements.
         for piece in data.split([count - count % size, count % size]):
             _all_reduce(transport, piece, how, limit, keep, staged)
 
 
-def _gather_and_fold(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool) -> None:
+def _gather_and_sum(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool) -> None:
     """One round: every rank receives every operand."""
     count = data.numel()
     buffers = _Buffers(transport, data, limit, count, staging=0)
@@ -133,14 +133,14 @@ def _gather_and_fold(transport: Transport, data: Tensor, how: Sum, limit: int, k
         else:
             transport.wait(transport.all_gather(rows, mine))
         if keep:
-            _fold(transport, rows, mine, piece, how, buffers)
+            _sum_received(transport, rows, mine, piece, how, buffers)
     buffers.give_back()
 
 
-def _exchange_and_fold(
+def _exchange_and_sum(
     transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool
 ) -> None:
-    """Two rounds: each rank folds one shard of the chunk, then the ranks share their shards."""
+    """Two rounds: each rank sums one shard of the chunk, then the ranks share their shards."""
     size = transport.size
     buffers = _Buffers(transport, data, limit, -(-data.numel() // size), staging=_STAGING if staged else 0)
 
@@ -156,7 +156,7 @@ def _exchange_and_fold(
         yield
         transport.wait(works)
         mine = shards[transport.rank]
-        _fold(transport, rows, mine, mine, how, buffers)
+        _sum_received(transport, rows, mine, mine, how, buffers)
         works = transport.all_gather(shards, mine)
         yield
         transport.wait(works)
@@ -167,14 +167,14 @@ def _exchange_and_fold(
     buffers.give_back()
 
 
-def _fold(
+def _sum_received(
     transport: Transport, rows: Tensor, own: Tensor, out: Tensor, how: Sum, buffers: "_Buffers"
 ) -> None:
-    """Fold what `all_to_all` received. `own` is the row that this rank sent to itself."""
+    """Sum what `all_to_all` received. `own` is the row that this rank sent to itself."""
     if transport.sends_rows:
-        fold_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
+        ordered_sum_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
     else:
-        fold(rows, out, average=how.average, wide=buffers.wide)
+        ordered_sum(rows, out, average=how.average, wide=buffers.wide)
 
 
 def _interleave(chunks: Iterable[Iterator[None]]) -> None:

@@ -32,7 +32,7 @@ def device() -> "torch.device":
 
 
 def prepare() -> None:
-    """Import Megatron, with the CPU layer when there is no GPU, and mend its known faults. Idempotent."""
+    """Import Megatron, with the CPU layer when there is no GPU, and patch its known faults. Idempotent."""
     if _patches:
         return
     from megatron_det.compat.cpu import devices, megatron_core
@@ -40,13 +40,13 @@ def prepare() -> None:
 
     try:
         if not gpu_in_use():
-            # Importing dynamo takes note of torch's functions, which must still be the real ones.
+            # Importing dynamo records torch's functions, which must still be the real ones.
             import torch._dynamo  # noqa: F401
 
             devices.install(_patches)
             megatron_core.run_fusions_eagerly(_patches)
         with warnings.catch_warnings():
-            # Pages of notes on absent optional packages. `doctor` reports those.
+            # Pages of warnings about absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")
             _import_megatron()
         if not gpu_in_use():

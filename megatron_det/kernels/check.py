@@ -71,7 +71,7 @@ def check_installed(base: str | None = None) -> Report:
         _find_changed(report, installed.OWN_ROOT, sources, kernels, own, base)
     else:
         report.notes.append("Skipped megatron_det's test files and history: it is installed without them.")
-    _note_old_gpu_runs(report, kernels, own)
+    _report_old_gpu_runs(report, kernels, own)
 
     theirs = [entry for entry in entries if entry.source.startswith("megatron/")]
     check_release(report, str(probes.megatron_version()), installed.megatron_kernels(), theirs)
@@ -210,7 +210,7 @@ def _find_changed(
             report.fail(Problem.CHANGED, kernel, text)
 
 
-def _note_old_gpu_runs(report: Report, kernels: Sequence[Kernel], entries: Sequence[Entry]) -> None:
+def _report_old_gpu_runs(report: Report, kernels: Sequence[Kernel], entries: Sequence[Entry]) -> None:
     now = {(kernel.source, kernel.name): kernel.digest for kernel in kernels}
     for entry in entries:
         replayed = {run["passed"][case.id] for run in manifest.gpu_runs_of(entry) for case in entry.cases}

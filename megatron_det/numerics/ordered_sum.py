@@ -21,7 +21,7 @@ def is_narrow(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4
 
 
-def fold(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None) -> None:
+def ordered_sum(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None) -> None:
     """Write the sum of the contiguous matrix `rows` to the vector `out`. `rows` may be overwritten.
 
     `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row.
@@ -31,13 +31,15 @@ def fold(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | Non
         if fused is not None:
             fused(rows, out, average=average)
             return
-    fold_with_torch(rows, out, average=average, wide=wide)
+    ordered_sum_with_torch(rows, out, average=average, wide=wide)
 
 
-def fold_with_torch(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None) -> None:
-    """`fold` in torch's own operations, on any device."""
+def ordered_sum_with_torch(
+    rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
+) -> None:
+    """`ordered_sum` in torch's own operations, on any device."""
     if not is_narrow(rows.dtype):
-        _fold_in_place(rows, out, average)
+        _ordered_sum_in_place(rows, out, average)
         return
     count, columns = rows.shape
     if wide is None:
@@ -47,19 +49,19 @@ def fold_with_torch(rows: Tensor, out: Tensor, *, average: bool = False, wide: T
         window = rows[:, start : start + width]
         widened = wide[: window.numel()].view(window.shape).copy_(window)
         total = widened[0]
-        _fold_in_place(widened, total, average)
+        _ordered_sum_in_place(widened, total, average)
         out[start : start + width].copy_(total)
 
 
-def fold_around(
+def ordered_sum_around(
     rows: Tensor, index: int, own: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
 ) -> None:
-    """`fold`, reading row `index` from `own` to save a copy. `own` is kept, unless it is `out`."""
+    """`ordered_sum`, reading row `index` from `own` to save a copy. `own` is kept, unless it is `out`."""
     vectors = list(rows.unbind())
     spare, vectors[index] = vectors[index], own
     if is_narrow(rows.dtype) or len(vectors) == 1:
         spare.copy_(own)
-        fold(rows, out, average=average, wide=wide)
+        ordered_sum(rows, out, average=average, wide=wide)
         return
     while len(vectors) > 2:
         pairs = zip(vectors[0::2], vectors[1::2], strict=False)
@@ -70,7 +72,7 @@ def fold_around(
         _divide(out, len(rows))
 
 
-def _fold_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
+def _ordered_sum_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
     count = left = rows.shape[0]
     while left > 2:
         kept = rows[0::2]
@@ -111,7 +113,7 @@ def _checked_kernel(
 ) -> Callable[..., None] | None:
     """The Triton kernel, if it builds here and agrees with torch's operations on these rows."""
     try:
-        from megatron_det.numerics.ordered_sum_triton import fold_with_triton
+        from megatron_det.numerics.ordered_sum_triton import ordered_sum_with_triton
     except ImportError:
         return None
     rows = revealing_data((count, 1024), dtype, seed=0)
@@ -119,17 +121,17 @@ def _checked_kernel(
     rows = rows.to(device)
     fused, plain = rows.new_empty((2, 1024))
     try:
-        fold_with_triton(rows, fused, average=average)
+        ordered_sum_with_triton(rows, fused, average=average)
     except Exception as error:  # Triton needs a C compiler and a writable cache, and has many error types.
         problem = f"does not run here ({error})"
     else:
-        fold_with_torch(rows, plain, average=average)
+        ordered_sum_with_torch(rows, plain, average=average)
         if same_bits(fused, plain).all():
-            return fold_with_triton
+            return ordered_sum_with_triton
         problem = "disagrees with torch's arithmetic"
     warnings.warn(
-        f"The Triton fold of {count} rows of {dtype} {problem}. Sums use torch's operations instead: "
-        "the specified bits, more slowly.",
+        f"The Triton kernel for the ordered sum of {count} rows of {dtype} {problem}. "
+        "Sums use torch's operations instead, which give the same bits more slowly.",
         DeterminismWarning,
         stacklevel=2,
     )

@@ -1,4 +1,4 @@
-"""The fold as one kernel: load W rows, add them in the specified order, round once."""
+"""The ordered sum as one kernel: load W rows, add them in the specified order, round once."""
 
 import torch
 import triton
@@ -20,7 +20,7 @@ def _add_in_pairs(tile, BLOCK: tl.constexpr, LEVELS: tl.constexpr):  # type: ign
 
 
 @triton.jit
-def _fold_kernel(  # type: ignore[no-untyped-def]
+def _ordered_sum_kernel(  # type: ignore[no-untyped-def]
     rows,
     out,
     columns,
@@ -69,10 +69,10 @@ def constants(count: int, average: bool) -> dict[str, int]:
     return {"COUNT": count, "INNER": inner, "OUTER": levels - inner, "BLOCK": block, "AVERAGE": average}
 
 
-def fold_with_triton(rows: Tensor, out: Tensor, *, average: bool = False) -> None:
+def ordered_sum_with_triton(rows: Tensor, out: Tensor, *, average: bool = False) -> None:
     """Write the sum of the contiguous matrix `rows` to the contiguous vector `out`."""
     count, columns = rows.shape
     fixed = constants(count, average)
     if columns:
         with torch.cuda.device(rows.device.index if rows.is_cuda else -1):
-            _fold_kernel[(triton.cdiv(columns, fixed["BLOCK"]),)](rows, out, columns, **fixed)
+            _ordered_sum_kernel[(triton.cdiv(columns, fixed["BLOCK"]),)](rows, out, columns, **fixed)

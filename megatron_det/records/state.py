@@ -18,7 +18,7 @@ Known = Mapping[tuple[Shard, str], int]
 
 
 class StateDigest:
-    """Deals the job's state out so that each element is read by one rank. Every rank constructs it.
+    """Splits the job's state so that each element is read by one rank. Every rank constructs it.
 
     Ranks that hold the same shards find each other by comparing short signatures, so the one scheme serves
     DDP, several optimizer instances, hybrid FSDP and experts, whichever groups they were built on.
@@ -39,22 +39,22 @@ class StateDigest:
 
         signed = {signature(key, shards): shards for key, shards in families.items()}
         held = exchange(list(signed))
-        self._dealt: list[Piece] = []
+        self._assigned: list[Piece] = []
         for name, shards in signed.items():
             replicas = [rank for rank, names in enumerate(held) if name in names]
-            self._dealt += _share(shards, replicas.index(exchange.rank), len(replicas))
+            self._assigned += _share(shards, replicas.index(exchange.rank), len(replicas))
 
     def local(self, known: Known | None = None) -> tuple[int, int]:
         """This rank's contribution, for `combine`. It does not communicate."""
-        dealt, undeclared = (
-            sum(digest_pieces(each, known)) & MASK for each in (self._dealt, self._undeclared)
+        assigned, undeclared = (
+            sum(digest_pieces(each, known)) & MASK for each in (self._assigned, self._undeclared)
         )
-        return dealt, undeclared
+        return assigned, undeclared
 
     @staticmethod
     def combine(contributions: Sequence[Sequence[int]]) -> str:
         # Ranks with a bare module read all of it. Those that agree are replicas, and count once.
-        total = sum(dealt for dealt, _ in contributions) + sum({whole for _, whole in contributions})
+        total = sum(assigned for assigned, _ in contributions) + sum({whole for _, whole in contributions})
         return f"{total & MASK:016x}"
 
     def __call__(self) -> str:

@@ -69,7 +69,7 @@ class RecordWriter:
             self._check_restart(self._old)
             if not self._arguments_known(self._old):
                 return
-        self._note_launch()
+        self._record_launch()
 
     def append(self, step: int, line: Line) -> None:
         if self._launch["first_step"] is None:
@@ -87,7 +87,7 @@ class RecordWriter:
             )
 
     def close(self, error: str | None) -> None:
-        """Note how the launch ended. `error` names the exception, if there was one."""
+        """Record how the launch ended. `error` names the exception, if there was one."""
         with self._files, self._writing():
             if self._header is None:
                 return
@@ -162,7 +162,7 @@ class RecordWriter:
                 if not repeats and not self._arguments_known(old):
                     raise self._refusal(f"its step {step} is not this launch's")
         self._launch["first_step"] = step
-        self._note_launch()
+        self._record_launch()
 
         lines = old.steps if old else {}
         self._replayed = {number: lines[number] for number in lines if number >= step}
@@ -178,7 +178,7 @@ class RecordWriter:
         assert self._header is not None
         return self._folder / f"superseded-{len(self._header['launches'])}.jsonl"
 
-    def _note_launch(self) -> None:
+    def _record_launch(self) -> None:
         if self._header is None and self._old is not None:
             self._last_step = max(self._old.steps)
             self._header = {**self._old.header, "launches": [*self._old.launches, self._launch]}

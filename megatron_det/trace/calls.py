@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.parameters import is_a
-from megatron_det.compat.megatron.rng_checksums import RandomMarks
+from megatron_det.compat.megatron.rng_checksums import RngChecksums
 from megatron_det.compat.torch import module_calls
 from megatron_det.trace.format import Kind, Label
 from megatron_det.trace.log import NO_DIGEST, EventLog
@@ -88,7 +88,7 @@ class Calls:
         self._counts: collections.Counter[Site] = collections.Counter()
         self._stack: list[Site] = []
         self._muted = False
-        self._random, self._marks = RandomMarks(), 0
+        self._checksum_rngs, self._rng_checksums = RngChecksums(), 0
         self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
 
     def end_step(self) -> None:
@@ -176,7 +176,7 @@ class Calls:
                     tap.roles.append((site.label(kind, item), microbatch))
 
     def _digest_all(self, tensors: Named, reuse: bool) -> tuple[list[int], int]:
-        """Each tensor's ticket, and the generators' marks.
+        """Each tensor's ticket, and the RNG checksums.
 
         One module's output is the next one's input, and masks reach every layer: each is read once. Only a
         tensor that is read can be the first to differ, so the generators are looked at only then.
@@ -189,8 +189,8 @@ class Calls:
                 is_new = True
             tickets.append(seen[2])
         if is_new:
-            self._marks = self._random()
-        return tickets, self._marks
+            self._rng_checksums = self._checksum_rngs()
+        return tickets, self._rng_checksums
 
     def _tap(self, tensor: Tensor, running: Site) -> _Tap:
         """The tensor's tap. Hooks that are new since the last look are the doing of `running`."""

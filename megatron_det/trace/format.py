@@ -77,15 +77,17 @@ class TraceWriter:
 
     def append(self, step: int, labels: list[Label], events: np.ndarray, patterns: dict[str, int]) -> None:
         """`labels` has every label so far. `patterns` has a checksum of each group's sequence of calls."""
-        notes = json.dumps({"labels": labels[self._stated :], "patterns": patterns}).encode()
+        metadata = json.dumps({"labels": labels[self._stated :], "patterns": patterns}).encode()
         data = events.tobytes()
         try:
             if self._file is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = self._path.open("xb")
                 self._file.write(MAGIC + json.dumps(self._header).encode() + b"\n")
-            self._file.write(FRAME.pack(step, len(notes), zlib.crc32(notes), len(events), zlib.crc32(data)))
-            self._file.writelines((notes, data))
+            self._file.write(
+                FRAME.pack(step, len(metadata), zlib.crc32(metadata), len(events), zlib.crc32(data))
+            )
+            self._file.writelines((metadata, data))
             self._file.flush()
         except OSError as error:
             raise InputError(

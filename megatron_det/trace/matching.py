@@ -66,7 +66,7 @@ class Side:
         return slice(int(self.bounds[number]), int(self.bounds[number + count]))
 
     def global_microbatch(self, index: int) -> int | None:
-        """As Megatron's sampler deals them. For other models, the count of calls on this rank."""
+        """As Megatron's sampler assigns them. For other models, the count of calls on this rank."""
         replica, replicas = self.files[self.file_number(index)].place.get("dp", (0, 1))
         return None if self.microbatch[index] < 0 else int(self.microbatch[index]) * replicas + replica
 

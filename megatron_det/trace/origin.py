@@ -137,11 +137,11 @@ def explain(found: Match, findings: list[Finding], context: Context) -> Origin:
     if reading.cause == "kernel":
         if not context.has(Guarantee.MODE):
             advice.insert(0, "Pass --deterministic-mode.")
-        twins = [
+        same_place = [
             each.rank for each in findings[1:] if each.place == first.place and each.route == Route.LOCAL
         ]
-        if twins and len(first.place) > 1:
-            evidence.append(f"Rank {twins[0]} first differs at the same point.")
+        if same_place and len(first.place) > 1:
+            evidence.append(f"Rank {same_place[0]} first differs at the same point.")
             if not context.has(Guarantee.COLLECTIVES):
                 advice.insert(
                     0, "If this module communicates, rerun with --deterministic-collectives to see inside."
@@ -238,10 +238,10 @@ def _read_forward(first: Finding, found: Match) -> _Reading:
 
     events = (found.a, int(side.partner[first.index])), (side, first.index)
     before = [(each, _previous_moment(each, index)) for each, index in events]
-    marks, earlier = ([int(each.random[index]) for each, index in pair] for pair in (events, before))
-    drawn = (marks[0] ^ earlier[0]) | (marks[1] ^ earlier[1])
-    for lane, generator in enumerate(GENERATORS):
-        if (drawn >> 16 * lane) & 0xFFFF and ((marks[0] ^ marks[1]) >> 16 * lane) & 0xFFFF:
+    checksums, earlier = ([int(each.random[index]) for each, index in pair] for pair in (events, before))
+    drawn = (checksums[0] ^ earlier[0]) | (checksums[1] ^ earlier[1])
+    for slot, generator in enumerate(GENERATORS):
+        if (drawn >> 16 * slot) & 0xFFFF and ((checksums[0] ^ checksums[1]) >> 16 * slot) & 0xFFFF:
             return _Reading(module, "random", f"{summary} It drew from {generator}, whose state differs.")
     drops = all(each.digest[i] != each.digest[j] for (each, i), (_, j) in zip(events, before, strict=True))
     if (

@@ -99,15 +99,15 @@ class RankTrace:
     def _read_frames(self, file: BinaryIO) -> Iterator[Label]:
         size = os.fstat(file.fileno()).st_size
         while len(head := file.read(FRAME.size)) == FRAME.size and any(head):  # a crash may leave zeros
-            step, length, notes_checksum, count, checksum = FRAME.unpack(head)
+            step, length, metadata_checksum, count, checksum = FRAME.unpack(head)
             offset = file.tell() + length
             if offset + count * EVENT.itemsize > size:
                 return
-            notes = file.read(length)
+            metadata = file.read(length)
             try:
-                if zlib.crc32(notes) != notes_checksum or step in self.frames:
+                if zlib.crc32(metadata) != metadata_checksum or step in self.frames:
                     raise ValueError
-                fields = json.loads(notes)
+                fields = json.loads(metadata)
                 yield from map(_label, fields["labels"])
                 self.frames[step] = _Frame(offset, count, checksum, dict(fields["patterns"]))
             except (ValueError, KeyError, TypeError, RecursionError):

@@ -34,10 +34,10 @@ def test_the_case_gives_its_golden_values(runner, case):
 
 
 @every_case
-@pytest.mark.parametrize("lane", ["oldest", "newest"])
-def test_each_pinned_lane_has_twenty_golden_steps(case, lane):
+@pytest.mark.parametrize("environment", ["oldest", "newest"])
+def test_each_ci_environment_has_twenty_golden_steps(case, environment):
     """Or a new pin would turn every case above into the weaker check of a platform without values."""
-    lines = (ROOT / ".ci" / f"{lane}.txt").read_text().splitlines()
+    lines = (ROOT / ".ci" / f"{environment}.txt").read_text().splitlines()
     pins = dict(line.replace("-", "_").split("==") for line in lines if "==" in line)
     key = platform_key({"portable_cpu": True, **pins})
     golden = load_golden(ROOT / "golden_values" / case.golden_name / f"{key}.json")

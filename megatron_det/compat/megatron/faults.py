@@ -1,4 +1,4 @@
-"""Mends for faults in Megatron, on any device. None changes a result that was right."""
+"""Patches for faults in Megatron, on any device. None changes a result that was right."""
 
 import contextlib
 import copy
@@ -110,14 +110,14 @@ def _keep_cached_loss_mask(patches: Patches) -> None:
     get_sample = GPTDataset.__getitem__
 
     @functools.wraps(get_sample)
-    def get_and_mend(self: Any, index: Any) -> Any:
+    def patched_getitem(self: Any, index: Any) -> Any:
         is_first = getattr(self, "cached_loss_mask", None) is None
         sample = get_sample(self, index)
         if is_first and getattr(self, "cached_loss_mask", None) is not None:
             self.cached_loss_mask = torch.ones_like(self.cached_loss_mask)  # no other kind is cached
         return sample
 
-    patches.set(GPTDataset, "__getitem__", get_and_mend)
+    patches.set(GPTDataset, "__getitem__", patched_getitem)
 
 
 def _pass_gloo_groups(patches: Patches) -> None:

@@ -10,7 +10,7 @@ import torch
 
 
 def save() -> Callable[[], None]:
-    """Note the states of Python, NumPy, torch and Megatron's tracker. The result puts them back."""
+    """Save the states of Python, NumPy, torch and Megatron's tracker. The result puts them back."""
     python, host, numpy_state = random.getstate(), torch.get_rng_state(), numpy.random.get_state()
     # Only this rank's device: asking another would create a context there.
     device = torch.cuda.get_rng_state() if torch.cuda.is_available() else None

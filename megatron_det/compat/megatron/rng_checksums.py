@@ -1,4 +1,4 @@
-"""A short mark of each random generator's state, cheap enough to take at every module. No device is waited for."""
+"""A short checksum of each RNG's state, cheap enough to take at every module. It never waits for a device."""
 
 import random
 import zlib
@@ -13,7 +13,7 @@ from megatron_det.compat.megatron import random_state
 _HEAD = 64
 
 
-class RandomMarks:
+class RngChecksums:
     """Call it for 16 bits each of: torch's CPU generator, the GPU's, Megatron's tracker, and Python's with NumPy's."""
 
     def __init__(self) -> None:
@@ -22,11 +22,11 @@ class RandomMarks:
     def __call__(self) -> int:
         device = 0
         if torch.cuda.is_available() and torch.cuda.is_initialized():
-            device = _mark(torch.cuda.default_generators[torch.cuda.current_device()])
+            device = _checksum(torch.cuda.default_generators[torch.cuda.current_device()])
         words: Any = random.getstate()[1]
         legacy: Any = numpy.random.get_state(legacy=False)["state"]
         host = hash((words[1], words[-1], legacy.get("pos", 0), int(legacy.get("key", (0, 0))[1]))) & 0xFFFF
-        return _mark(torch.default_generator) | device << 16 | self._tracker() << 32 | host << 48
+        return _checksum(torch.default_generator) | device << 16 | self._tracker() << 32 | host << 48
 
     def _tracker(self) -> int:
         tracker, total = random_state.tracker_in_use(), 0
@@ -34,12 +34,12 @@ class RandomMarks:
             # A tensor is replaced when its generator advances. A Generator advances in place.
             known = self._tracked.get(name)
             if known is None or known[0] is not state or isinstance(state, torch.Generator):
-                known = self._tracked[name] = state, _mark(state)
+                known = self._tracked[name] = state, _checksum(state)
             total += known[1]
         return total & 0xFFFF
 
 
-def _mark(state: Any) -> int:
+def _checksum(state: Any) -> int:
     if isinstance(state, torch.Generator):
         state = state.get_state()
     return zlib.crc32(state.numpy()[:_HEAD]) & 0xFFFF

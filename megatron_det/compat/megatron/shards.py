@@ -71,10 +71,10 @@ def owned_shards(model: Model, optimizer: Any = None) -> list[Shard]:
             module.reshard()  # type: ignore[operator]
     optimizers = list(_unchained(optimizer))
     updates = {parameter: update for each in optimizers for parameter, update in _updates(each)}
-    deals_out_parameters = any(
+    assigns_whole_parameters = any(
         is_a(each, "LayerWiseDistributedOptimizer", "ZeroRedundancyOptimizer") for each in optimizers
     )
-    return [_shard(found, updates, deals_out_parameters) for found in global_parameters(model)]
+    return [_shard(found, updates, assigns_whole_parameters) for found in global_parameters(model)]
 
 
 def replica_scope(shard: Shard) -> Hashable:
@@ -138,7 +138,9 @@ def _updates(optimizer: Any) -> Iterator[tuple[torch.Tensor, _Update]]:
             yield originals.get(main, main), _Update(main, inner)
 
 
-def _shard(found: GlobalParameter, updates: dict[torch.Tensor, _Update], deals_out_parameters: bool) -> Shard:
+def _shard(
+    found: GlobalParameter, updates: dict[torch.Tensor, _Update], assigns_whole_parameters: bool
+) -> Shard:
     parameter = found.parameter
     for outer in found.ancestors:
         if is_a(outer, "MegatronFSDP"):
@@ -148,7 +150,7 @@ def _shard(found: GlobalParameter, updates: dict[torch.Tensor, _Update], deals_o
         return _dtensor_shard(found, update)
 
     span = update.span
-    if span is None and deals_out_parameters and parameter.requires_grad:
+    if span is None and assigns_whole_parameters and parameter.requires_grad:
         span = (0, 0 if update.main is None else parameter.numel())
     elif span is None and update.main is None:
         span = _span_in_ddp_buffer(found)

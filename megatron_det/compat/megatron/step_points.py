@@ -58,7 +58,7 @@ def before_reduction(chunk: Any, see: Callable[[Tensor, Tensor], None], patches:
             for bucket in group.buckets:
                 for parameter in bucket.params_list:
                     gradient = parameter.main_grad
-                    if not bucket.grad_data.is_floating_point():  # layout invariance sums in a twin
+                    if not bucket.grad_data.is_floating_point():  # layout invariance sums in an int64 buffer
                         first = gradient.storage_offset() - bucket.offset
                         gradient = bucket.grad_data[first : first + parameter.numel()]
                     see(parameter, gradient)

@@ -2,9 +2,7 @@ from megatron_det.kernels.entry import Family
 from megatron_det.kernels.families.common import H, T, X
 from megatron_det.kernels.inputs import HALF, below, call, fp32, uniform, zeros
 
-FAMILY = Family(
-    "own", "This package's kernels: the fixed-order fold, the digest and fixed-point accumulation."
-)
+FAMILY = Family("own", "This package's kernels: the ordered sum, the digest and fixed-point accumulation.")
 _ROOT = "megatron_det/numerics/"
 _TESTS = "tests/unit_tests/determinism/numerics/"
 _INTEGER = "Its atomics add integers, whose sum has no order."
@@ -13,11 +11,15 @@ file = FAMILY.file("ordered_sum_triton.py", root=_ROOT)
 _ROWS = call("megatron_det.numerics.ordered_sum:revealing_data", (5, T * H), HALF, 0).then(
     lambda x, y: x.to(y), X
 )
-file.triton("fold_with_triton", _ROWS, zeros(T * H))
+file.triton("ordered_sum_with_triton", _ROWS, zeros(T * H))
 file.triton(
-    "fold_with_triton", fp32(3, T * H), zeros(T * H, dtype="float32"), kwargs={"average": True}, label="avg"
+    "ordered_sum_with_triton",
+    fp32(3, T * H),
+    zeros(T * H, dtype="float32"),
+    kwargs={"average": True},
+    label="avg",
 )
-file.describe("fold_with_triton", test=_TESTS + "test_ordered_sum.py")
+file.describe("ordered_sum_with_triton", test=_TESTS + "test_ordered_sum.py")
 
 file = FAMILY.file("digest_triton.py", root=_ROOT)
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)

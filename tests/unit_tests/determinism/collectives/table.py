@@ -275,9 +275,9 @@ def run_table(group, device, *, native=False):
     for name, (function, cases) in SUMS.items():
         failures[name] = []
         # Three ranks and GPUs run every case. The other sizes share them out, to keep the suite short.
-        turns = range(max(len(cases), 2)) if on.size == 3 or device.type == "cuda" else [on.size]
-        for turn in [0] if native else turns:
-            (dtype, reduction), tuning = cases[turn % len(cases)], tunings[turn % len(tunings)]
+        variants = range(max(len(cases), 2)) if on.size == 3 or device.type == "cuda" else [on.size]
+        for variant in [0] if native else variants:
+            (dtype, reduction), tuning = cases[variant % len(cases)], tunings[variant % len(tunings)]
             if not native:
                 tune(group, **tuning)
             rows = operands(on.size, on.size * SHARE, dtype, seed=len(name))

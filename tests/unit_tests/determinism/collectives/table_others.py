@@ -28,7 +28,7 @@ def our_own_functions(on):
 
 @row
 def exact_reductions(on):
-    pairs, folds = [], {"SUM": torch.sum, "MAX": torch.amax, "MIN": torch.amin}
+    pairs, references = [], {"SUM": torch.sum, "MAX": torch.amax, "MIN": torch.amin}
     for dtype, reduction in [
         (torch.int64, "SUM"),
         (torch.int32, "MAX"),
@@ -37,7 +37,7 @@ def exact_reductions(on):
     ]:
         rows = torch.stack([on.of(rank, on.size, 3, dtype=dtype) for rank in range(on.size)])
         rows = rows * (2**45 + 1) if dtype == torch.int64 else rows
-        op, total = getattr(dist.ReduceOp, reduction), folds[reduction](rows, 0)
+        op, total = getattr(dist.ReduceOp, reduction), references[reduction](rows, 0)
         whole, reduced, (first, second) = rows[on.rank].clone(), rows[on.rank].clone(), rows.new_empty(2, 3)
         dist.all_reduce(whole, op, on.group)
         dist.reduce(reduced, op=op, group=on.group, group_dst=0)
@@ -104,14 +104,14 @@ def all_to_all(on):
 
 @row
 def objects_and_barriers(on):
-    everyone, gathered, one, dealt = [None] * on.size, [None] * on.size, [{"from": on.rank}], [None]
+    everyone, gathered, one, scattered = [None] * on.size, [None] * on.size, [{"from": on.rank}], [None]
     dist.all_gather_object(everyone, "x" * on.rank, on.group)
     dist.barrier(on.group)
     dist.broadcast_object_list(one, group=on.group, group_src=on.last)
     dist.gather_object(on.rank, gathered if on.rank == 0 else None, group=on.group, group_dst=0)
-    dist.scatter_object_list(dealt, list(range(on.size)), group=on.group, group_src=0)
+    dist.scatter_object_list(scattered, list(range(on.size)), group=on.group, group_src=0)
     dist.barrier(on.group, async_op=True).wait()
-    got = [*map(len, everyone), one[0]["from"], *dealt, *(gathered if on.rank == 0 else range(on.size))]
+    got = [*map(len, everyone), one[0]["from"], *scattered, *(gathered if on.rank == 0 else range(on.size))]
     return [(torch.tensor(got), torch.tensor([*range(on.size), on.last, on.rank, *range(on.size)]))]
 
 

@@ -15,7 +15,7 @@ import megatron_det
 from megatron_det.collectives import Observer, check_order, is_fixed_order, observe, sums
 from megatron_det.collectives.group import FixedOrderGroup
 from megatron_det.compat.torch.c10d import public
-from megatron_det.numerics.ordered_sum import fold
+from megatron_det.numerics.ordered_sum import ordered_sum
 from megatron_det.testing import run_on_ranks
 from megatron_det.testing.native_sums import record_native_sums
 
@@ -144,16 +144,16 @@ def recorded_in_backward_and_threads():
 
 
 def order_checked():
-    good, original = check_order(), sums.fold
+    good, original = check_order(), sums.ordered_sum
     if dist.get_rank() == 2:
-        sums.fold = lambda rows, out, **options: fold(rows.flip(0), out, **options)
-        sums.fold_around, original = (
+        sums.ordered_sum = lambda rows, out, **options: ordered_sum(rows.flip(0), out, **options)
+        sums.ordered_sum_around, original = (
             lambda rows, _, own, out, **options: out.zero_(),
-            (original, sums.fold_around),
+            (original, sums.ordered_sum_around),
         )
     bad = check_order()
     if dist.get_rank() == 2:
-        sums.fold, sums.fold_around = original
+        sums.ordered_sum, sums.ordered_sum_around = original
     return good, bad
 
 

@@ -109,7 +109,7 @@ def _masks_ignore_the_order():
     return [masks(form, (0, 1)) == masks(form, (1, 0)) for form in forms]
 
 
-def test_a_loss_mask_depends_on_the_first_sample_without_its_mend():
+def test_a_loss_mask_depends_on_the_first_sample_without_its_patch():
     assert run_on_ranks(_masks_ignore_the_order, 1) == [[True, not _is_oldest()]]
 
 
@@ -117,7 +117,7 @@ def _resume_with_a_shared_step(folder):
     flags = f"--deterministic-mode {SHARDED} --train-iters 3"
     train(f"{flags} --run-dir {folder}/straight")
     train(f"{flags} --save {folder}/saves --exit-interval 1")
-    train(f"{flags} --load {folder}/saves --run-dir {folder}/mended")
+    train(f"{flags} --load {folder}/saves --run-dir {folder}/patched")
     from megatron.core.optimizer import DistributedOptimizer
 
     DistributedOptimizer.load_state_dict = DistributedOptimizer.load_state_dict.__wrapped__
@@ -125,9 +125,9 @@ def _resume_with_a_shared_step(folder):
 
 
 @on_the_cpu
-def test_torch_adam_resumes_wrongly_without_its_mend(tmp_path):
+def test_torch_adam_resumes_wrongly_without_its_patch(tmp_path):
     run_on_ranks(_resume_with_a_shared_step, 1, tmp_path)
-    assert steps(tmp_path / "straight")[1:] == steps(tmp_path / "mended") != steps(tmp_path / "upstream")
+    assert steps(tmp_path / "straight")[1:] == steps(tmp_path / "patched") != steps(tmp_path / "upstream")
 
 
 def _resume_from_megatrons_default_format(folder):
@@ -162,24 +162,24 @@ def _grad_norms_with_batched_sends():
         trainer.close()
         return value
 
-    overlapped, mended = norm(False), norm(True)
+    overlapped, patched = norm(False), norm(True)
     _without("megatron.faults", "_pair_batched_sends")
-    return overlapped, mended, norm(True)
+    return overlapped, patched, norm(True)
 
 
 @on_the_cpu
 def test_two_interleaved_stages_pair_their_batched_messages():
-    overlapped, mended, upstream = run_on_ranks(_grad_norms_with_batched_sends, 2)[0]
-    assert mended == overlapped
+    overlapped, patched, upstream = run_on_ranks(_grad_norms_with_batched_sends, 2)[0]
+    assert patched == overlapped
     assert (upstream != overlapped) == _is_oldest()
 
 
 def _fsdp_adapter_has_a_class():
     from megatron.core.distributed.fsdp import mcore_fsdp_adapter as adapter
 
-    mended = isinstance(adapter.TELinear, type)
+    patched = isinstance(adapter.TELinear, type)
     _without("megatron.faults", "_name_a_class_for_fsdp")
-    return mended, isinstance(adapter.TELinear, type)
+    return patched, isinstance(adapter.TELinear, type)
 
 
 @on_the_cpu

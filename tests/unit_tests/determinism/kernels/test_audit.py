@@ -178,14 +178,14 @@ def test_on_a_gpu_compiled_functions_are_listed_and_no_bit_changes(job):
 
 
 def launch_and_audit():
-    from megatron_det.numerics.ordered_sum_triton import fold_with_triton
+    from megatron_det.numerics.ordered_sum_triton import ordered_sum_with_triton
 
     rows = torch.ones(3, 64, device="cuda")
-    return audited(lambda: fold_with_triton(rows, rows.new_empty(64)))
+    return audited(lambda: ordered_sum_with_triton(rows, rows.new_empty(64)))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not probes.triton_version(), reason="needs Triton")
 def test_a_triton_launch_is_listed_under_its_launcher():
     ((listing, error),) = run_on_ranks(launch_and_audit, 1)
-    assert "fold_triton:fold_with_triton" in listing and not error
+    assert "ordered_sum_triton:ordered_sum_with_triton" in listing and not error

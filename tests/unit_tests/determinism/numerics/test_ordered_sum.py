@@ -12,15 +12,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_det.errors import DeterminismWarning
-from megatron_det.numerics import ordered_sum as folding
-from megatron_det.numerics.ordered_sum import FUSED_DTYPES, fold, fold_around, fold_with_torch, revealing_data
+from megatron_det.numerics.ordered_sum import (
+    FUSED_DTYPES,
+    _checked_kernel,
+    ordered_sum,
+    ordered_sum_around,
+    ordered_sum_with_torch,
+    revealing_data,
+)
 
 from ..collectives.reference import expected_sum, operands, raw
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-def folded(rows, function=fold, **options):
+def summed(rows, function=ordered_sum, **options):
     out = rows.new_empty(rows.shape[1])
     function(rows.clone(), out, **options)
     return out
@@ -34,21 +40,21 @@ def with_edge_values(count, columns, dtype):
 
 def test_five_rows_are_added_as_the_specification_writes_it():
     x = operands(5, 500)
-    assert raw(folded(x)) == raw(((x[0] + x[1]) + (x[2] + x[3])) + x[4])
-    assert raw(folded(x)) != raw(x[0] + x[1] + x[2] + x[3] + x[4])
+    assert raw(summed(x)) == raw(((x[0] + x[1]) + (x[2] + x[3])) + x[4])
+    assert raw(summed(x)) != raw(x[0] + x[1] + x[2] + x[3] + x[4])
 
 
 @given(st.integers(1, 70), st.integers(4, 90), st.sampled_from(FUSED_DTYPES), st.booleans(), st.data())
-def test_every_form_of_the_fold_gives_the_reference_bits(count, columns, dtype, average, data):
+def test_every_form_of_the_sum_gives_the_reference_bits(count, columns, dtype, average, data):
     rows = with_edge_values(count, columns, dtype)
     expected = raw(expected_sum(rows, average))
     wide = torch.empty(count * data.draw(st.integers(1, columns)))
-    assert raw(folded(rows, average=average)) == raw(folded(rows, average=average, wide=wide)) == expected
+    assert raw(summed(rows, average=average)) == raw(summed(rows, average=average, wide=wide)) == expected
 
     index = data.draw(st.integers(0, count - 1))
     own, out, holed = rows[index].clone(), rows.new_empty(columns), rows.clone()
     holed[index] = torch.nan
-    fold_around(holed, index, own, out, average=average)
+    ordered_sum_around(holed, index, own, out, average=average)
     assert (raw(out), raw(own)) == (expected, raw(rows[index]))
 
 
@@ -56,38 +62,38 @@ def test_every_form_of_the_fold_gives_the_reference_bits(count, columns, dtype, 
 def test_narrow_floats_round_once(dtype):
     half_ulp = torch.finfo(dtype).eps / 2
     rows = torch.tensor([[1.0], [half_ulp], [half_ulp]]).to(dtype)
-    assert folded(rows).item() == 1 + 2 * half_ulp
+    assert summed(rows).item() == 1 + 2 * half_ulp
 
 
 def test_an_average_is_a_true_division():
     rows = operands(3, 500)
     assert (
-        raw(folded(rows, average=True))
-        == raw((folded(rows).double() / 3).float())
-        != raw(folded(rows) * (1 / 3))
+        raw(summed(rows, average=True))
+        == raw((summed(rows).double() / 3).float())
+        != raw(summed(rows) * (1 / 3))
     )
 
 
 def test_a_nan_stays_a_nan():
-    assert folded(torch.tensor([[1.0, torch.inf], [torch.nan, 1.0], [1.0, -torch.inf]])).isnan().all()
+    assert summed(torch.tensor([[1.0, torch.inf], [torch.nan, 1.0], [1.0, -torch.inf]])).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", FUSED_DTYPES[:3])
 def test_the_revealing_data_reveals_another_order(dtype):
     rows = revealing_data((3, 1000), dtype, seed=0)
-    assert raw(folded(rows)) != raw(folded(rows.flip(0)))
+    assert raw(summed(rows)) != raw(summed(rows.flip(0)))
 
 
 def check_kernel(device, counts, dtypes):
-    from megatron_det.numerics.ordered_sum_triton import fold_with_triton
+    from megatron_det.numerics.ordered_sum_triton import ordered_sum_with_triton
 
     for dtype in dtypes:
         for count, average in zip(counts, [False, True] * len(counts), strict=False):
             rows = with_edge_values(count, 1100 if count < 9 else 37, dtype)
-            got = folded(rows.to(device), fold_with_triton, average=average)
+            got = summed(rows.to(device), ordered_sum_with_triton, average=average)
             assert raw(got) == raw(expected_sum(rows, average)), (dtype, count, average)
         rows[0, 0] = torch.nan
-        assert folded(rows.to(device), fold_with_triton, average=average)[0].isnan()
+        assert summed(rows.to(device), ordered_sum_with_triton, average=average)[0].isnan()
 
 
 @needs_triton
@@ -104,7 +110,7 @@ def test_the_kernel_compiles_for_sm_90_to_exact_instructions(dtype, count, tmp_p
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from megatron_det.numerics.ordered_sum_triton import _fold_kernel, constants
+    from megatron_det.numerics.ordered_sum_triton import _ordered_sum_kernel, constants
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     fixed = constants(count, average=True)
@@ -114,7 +120,7 @@ def test_the_kernel_compiles_for_sm_90_to_exact_instructions(dtype, count, tmp_p
         "columns": "i32",
         **dict.fromkeys(fixed, "constexpr"),
     }
-    source = triton.compiler.ASTSource(_fold_kernel, signature, fixed)
+    source = triton.compiler.ASTSource(_ordered_sum_kernel, signature, fixed)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     assert kernel.asm["cubin"]
     assert "div.rn." in kernel.asm["ptx"]
@@ -125,8 +131,8 @@ def test_the_kernel_compiles_for_sm_90_to_exact_instructions(dtype, count, tmp_p
 @pytest.mark.parametrize(
     ("kernel", "complaint"),
     [
-        (fold_with_torch, None),
-        (lambda rows, out, average: fold_with_torch(rows.flip(0), out), "disagrees"),
+        (ordered_sum_with_torch, None),
+        (lambda rows, out, average: ordered_sum_with_torch(rows.flip(0), out), "disagrees"),
         (lambda rows, out, average: 1 / 0, "does not run"),
     ],
 )
@@ -134,8 +140,8 @@ def test_a_kernel_is_used_only_if_it_passes_its_own_check(kernel, complaint, mon
     def on_a_copy(rows, out, average):
         kernel(rows.clone(), out, average=average)
 
-    monkeypatch.setattr("megatron_det.numerics.ordered_sum_triton.fold_with_triton", on_a_copy)
-    check = folding._checked_kernel.__wrapped__
+    monkeypatch.setattr("megatron_det.numerics.ordered_sum_triton.ordered_sum_with_triton", on_a_copy)
+    check = _checked_kernel.__wrapped__
     if complaint is None:
         assert check(torch.device("cpu"), torch.bfloat16, 3, False) is on_a_copy
     else:
@@ -149,11 +155,13 @@ def test_the_kernel_gives_the_reference_bits_on_a_gpu():
     check_kernel("cuda", [3, 5, 8, 100, 4096], FUSED_DTYPES)
     with warnings.catch_warnings():
         warnings.simplefilter("error", DeterminismWarning)
-        assert folding._checked_kernel(torch.device("cuda", 0), torch.bfloat16, 5, True) is not None
+        assert _checked_kernel(torch.device("cuda", 0), torch.bfloat16, 5, True) is not None
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FUSED_DTYPES)
 def test_the_fallback_gives_the_reference_bits_on_a_gpu(dtype):
     rows = with_edge_values(7, 5000, dtype)
-    assert raw(folded(rows.cuda(), fold_with_torch, average=True)) == raw(expected_sum(rows, average=True))
+    assert raw(summed(rows.cuda(), ordered_sum_with_torch, average=True)) == raw(
+        expected_sum(rows, average=True)
+    )

@@ -97,7 +97,7 @@ def builds_no_group_twice_and_destroys_them_all():
     assert len(existing) == before and not parallel_state.model_parallel_is_initialized()
 
 
-def adds_twins_to_a_trainers_own_groups():
+def adds_gloo_and_fixed_order_groups_to_a_trainers_own_groups():
     from megatron.core import parallel_state
 
     from megatron_det import ProcessGroupCollection
@@ -119,7 +119,7 @@ def adds_twins_to_a_trainers_own_groups():
     parallel_state.destroy_model_parallel()
 
 
-def refuses_a_twin_with_other_ranks():
+def refuses_a_fixed_order_group_with_other_ranks():
     from megatron_det import ProcessGroupCollection
 
     pgs = ProcessGroupCollection.from_layout(tp=2)
@@ -145,7 +145,7 @@ def refuses_an_impossible_layout():
             ProcessGroupCollection.from_layout(**layout)
 
 
-def hands_nccl_options_to_native_groups_and_twins():
+def hands_nccl_options_to_native_and_fixed_order_groups():
     from unittest import mock
 
     from megatron_det import ProcessGroupCollection
@@ -187,10 +187,10 @@ CHECKS = [
     has_the_ranks_that_megatron_chooses,
     carries_three_kinds_of_group,
     builds_no_group_twice_and_destroys_them_all,
-    adds_twins_to_a_trainers_own_groups,
-    refuses_a_twin_with_other_ranks,
+    adds_gloo_and_fixed_order_groups_to_a_trainers_own_groups,
+    refuses_a_fixed_order_group_with_other_ranks,
     refuses_an_impossible_layout,
-    hands_nccl_options_to_native_groups_and_twins,
+    hands_nccl_options_to_native_and_fixed_order_groups,
     saves_and_loads_the_optimizer_over_its_gloo_groups,
 ]
 

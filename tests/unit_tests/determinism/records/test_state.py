@@ -103,7 +103,7 @@ def _megatron_case(flags):
         "digests": (before, state(), weights()),
         "missed": missed_flips(state),
         "modules": {name for name, _ in global_modules(model)},
-        "read": sum(stop - start for _, start, stop in state._dealt),
+        "read": sum(stop - start for _, start, stop in state._assigned),
     }
     if dist.get_world_size() == 1:
         result["plain"] = state_digest(whole_tensors(model[0], optimizer.optimizer))

@@ -44,10 +44,10 @@ def hook(name, function, call=0):
 
 
 def swap_samples(trainer):
-    deal = trainer.samples.microbatches
+    microbatches = trainer.samples.microbatches
 
     def swapped(*args):
-        for index, batch in enumerate(deal(*args)):
+        for index, batch in enumerate(microbatches(*args)):
             yield {key: value.flip(0) for key, value in batch.items()} if index == 1 else batch
 
     trainer.samples.microbatches = swapped

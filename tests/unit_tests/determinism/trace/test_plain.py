@@ -56,9 +56,9 @@ def test_tracing_adds_no_autograd_node_and_leaves_nothing_behind(tmp_path):
     expected = _graph(model(x)["prediction"].grad_fn)
     with Recorder(tmp_path, model, trace=True) as recorder:
         assert _graph(model(x)["prediction"].grad_fn) == expected
-        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-            twin(x)["prediction"].sum().backward()
-            assert twin.head.weight.grad is not None and model.head.weight.grad is None
+        for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            clone(x)["prediction"].sum().backward()
+            assert clone.head.weight.grad is not None and model.head.weight.grad is None
         recorder.step(1)
     assert not model(x)["prediction"]._backward_hooks
     assert all(module._compiled_call_impl is None for module in model.modules())
