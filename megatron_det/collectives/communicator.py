@@ -102,7 +102,7 @@ class Communicator:
                     if not self.alone:
                         if self.settings.check:
                             self._compare(entry, inputs or outputs)
-                        self.transport.begin(call.on_the_wire(), self.patience(timeout))
+                        self.transport.begin(call.on_the_wire(), self.native_timeout(timeout))
                     run_staged(body, inputs, outputs, host=not self.alone and self.transport.host_only)
             except Exception as error:
                 self.explain(entry, error)
@@ -119,7 +119,7 @@ class Communicator:
             self.block.add(work)
         return work
 
-    def patience(self, timeout: datetime.timedelta | None) -> datetime.timedelta | None:
+    def native_timeout(self, timeout: datetime.timedelta | None) -> datetime.timedelta | None:
         """The timeout to pass to the native backend. gloo's sends and receives ignore its `set_timeout`."""
         return timeout or (None if self.enqueues else self.timeout)
 

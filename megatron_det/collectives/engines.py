@@ -90,10 +90,10 @@ class ThreadEngine:
             self._ended += 1
             del work, error
 
-    def _stop(self, patience: float | None) -> None:
+    def _stop(self, timeout: float | None) -> None:
         if self._worker is not None:
             self._queue.put(None)
-            self._worker.join(patience)
+            self._worker.join(timeout)
             self._worker = None
 
     def close(self) -> None:

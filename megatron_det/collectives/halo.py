@@ -1,4 +1,4 @@
-"""Trading boundary slices with the neighbours in a group."""
+"""Exchanging boundary slices with the neighbours in a group."""
 
 from typing import Any
 

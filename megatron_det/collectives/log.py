@@ -1,4 +1,4 @@
-"""Each rank's short memory of what it issued. Text is made only when something has gone wrong."""
+"""Each rank's log of its latest operations. Text is made only when something has gone wrong."""
 
 import collections
 import contextlib

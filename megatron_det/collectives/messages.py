@@ -84,7 +84,7 @@ def launch(messages: list[Message], *, together: bool = False) -> Done:
     def finish(timeout: Any) -> None:
         # A second wait on gloo would wait for a second message. On NCCL it may be for another stream.
         if not first.delivered or owner.enqueues:
-            guarded(lambda: wait(works, owner.patience(timeout)))
+            guarded(lambda: wait(works, owner.native_timeout(timeout)))
         for message in messages:
             if not message.delivered:
                 message.deliver(works[0])

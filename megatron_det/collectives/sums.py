@@ -75,7 +75,7 @@ def reduce_scatter(
     in_place = isinstance(parts, Tensor) and how.factor is None
     buffers = _Buffers(transport, out, limit, longest, staging=0 if in_place and transport.sends_rows else 2)
     in_place = in_place and (transport.sends_rows or longest <= buffers.width)
-    result = torch.empty_like(out) if _overlaps_askew(out, parts) else out
+    result = torch.empty_like(out) if _overlaps_misaligned(out, parts) else out
 
     def chunk(index: int, start: int) -> Iterator[None]:
         width = min(buffers.width, longest - start)
@@ -234,7 +234,7 @@ def scale(operand: Tensor, how: Sum) -> Tensor:
     return operand if how.factor is None else operand.mul_(how.factor)
 
 
-def _overlaps_askew(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
+def _overlaps_misaligned(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
     """Whether `out` overlaps other columns of an operand than its own, and could overwrite them early."""
     start = out.data_ptr()
     if isinstance(parts, Tensor):

@@ -1,4 +1,4 @@
-"""Holding what a step really ran against the manifest."""
+"""Checking what a step really ran against the manifest."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Holding source against a manifest. Nothing is imported, so no GPU is needed."""
+"""Checking source against a manifest. Nothing is imported, so no GPU is needed."""
 
 import ast
 import enum

@@ -1,4 +1,4 @@
-"""The rows of a manifest, and the few words in which the files under `families` write them."""
+"""The rows of a manifest, and the helpers with which the files under `families` declare them."""
 
 import dataclasses
 import enum

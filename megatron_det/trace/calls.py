@@ -47,7 +47,7 @@ class Site:
         return self._log.number(label)
 
 
-class _Tap:
+class _GradientHook:
     """A tensor's first hook. It digests the gradient once, for each module that took or returned the tensor."""
 
     def __init__(self, calls: "Calls") -> None:
@@ -55,21 +55,21 @@ class _Tap:
         self.roles: list[tuple[int, int]] = []
         self.hooks = 1
         """How many of the tensor's hooks are accounted for."""
-        self._ticket = NO_DIGEST
+        self._handle = NO_DIGEST
 
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is not None and self._is_live():
             log = self.calls.log
-            self._ticket = log.digest(gradient)
+            self._handle = log.digest(gradient)
             for label, microbatch in reversed(self.roles):
-                log.add(label, microbatch, self._ticket)
+                log.add(label, microbatch, self._handle)
                 self.calls.backward_microbatch = microbatch
 
     def after_other_hooks(self, label: int, gradient: Tensor | None) -> None:
         if gradient is not None and self._is_live():
             log = self.calls.log
-            before, self._ticket = self._ticket, log.digest(gradient)
-            log.add_if_changed(label, self.calls.backward_microbatch, self._ticket, before)
+            before, self._handle = self._handle, log.digest(gradient)
+            log.add_if_changed(label, self.calls.backward_microbatch, self._handle, before)
 
     def _is_live(self) -> bool:
         return self.epoch == self.calls.log.epoch and module_calls.tensors_are_readable()
@@ -132,19 +132,19 @@ class Calls:
 
     def _enter(
         self, site: Site, inputs: Named, microbatch: int, outermost: bool, recomputed: bool
-    ) -> dict[_Tap, tuple[Tensor, tuple[int, int]]]:
+    ) -> dict[_GradientHook, tuple[Tensor, tuple[int, int]]]:
         log, taken = self.log, {}
-        tickets, random = self._digest_all(inputs, reuse=True)
+        handles, random = self._digest_all(inputs, reuse=True)
         kind, caller = Kind.DATA if outermost else Kind.INPUT, self._stack[-1] if self._stack else site
         log.add(site.label(Kind.CALL, "", recomputed), microbatch, NO_DIGEST, random)
-        for (item, tensor), ticket in zip(inputs, tickets, strict=True):
-            log.add(site.label(kind, item, recomputed), microbatch, ticket, random)
+        for (item, tensor), handle in zip(inputs, handles, strict=True):
+            log.add(site.label(kind, item, recomputed), microbatch, handle, random)
             if tensor.requires_grad and torch.is_grad_enabled():
                 # A recomputed region has its own copy of an input, which gets only part of the gradient.
                 role = site.label(Kind.INPUT_GRADIENT, item, recomputed), microbatch
-                tap = self._tap(tensor, caller)
-                tap.roles.append(role)
-                taken[tap] = tensor, role
+                hook = self._hook_on(tensor, caller)
+                hook.roles.append(role)
+                taken[hook] = tensor, role
         if module_calls.has_pre_hooks(site.module):
             for _, tensor in inputs:
                 self._seen.pop(id(tensor), None)
@@ -154,57 +154,57 @@ class Calls:
         self,
         site: Site,
         outputs: Named,
-        taken: dict[_Tap, tuple[Tensor, tuple[int, int]]],
+        taken: dict[_GradientHook, tuple[Tensor, tuple[int, int]]],
         microbatch: int,
         outermost: bool,
         recomputed: bool,
     ) -> None:
         log = self.log
         reuse = site.passes_tensors_on and not module_calls.has_hooks(site.module)
-        tickets, random = self._digest_all(outputs, reuse)
-        for tap, (tensor, _) in taken.items():
-            if _first_hook(tensor) is tap:
-                self._tap(tensor, site)
-        for (item, tensor), ticket in zip(outputs, tickets, strict=True):
-            log.add(site.label(Kind.OUTPUT, item, recomputed), microbatch, ticket, random)
+        handles, random = self._digest_all(outputs, reuse)
+        for hook, (tensor, _) in taken.items():
+            if _first_hook(tensor) is hook:
+                self._hook_on(tensor, site)
+        for (item, tensor), handle in zip(outputs, handles, strict=True):
+            log.add(site.label(Kind.OUTPUT, item, recomputed), microbatch, handle, random)
             if tensor.requires_grad and torch.is_grad_enabled():
-                tap = self._tap(tensor, site)
-                if tap in taken and not outermost:  # returned as it came: the module has no backward
-                    tap.roles.remove(taken.pop(tap)[1])
+                hook = self._hook_on(tensor, site)
+                if hook in taken and not outermost:  # returned as it came: the module has no backward
+                    hook.roles.remove(taken.pop(hook)[1])
                 else:
                     kind = Kind.LOSS_GRADIENT if outermost else Kind.OUTPUT_GRADIENT
-                    tap.roles.append((site.label(kind, item), microbatch))
+                    hook.roles.append((site.label(kind, item), microbatch))
 
     def _digest_all(self, tensors: Named, reuse: bool) -> tuple[list[int], int]:
-        """Each tensor's ticket, and the RNG checksums.
+        """Each tensor's handle, and the RNG checksums.
 
         One module's output is the next one's input, and masks reach every layer: each is read once. Only a
         tensor that is read can be the first to differ, so the generators are looked at only then.
         """
-        tickets, is_new = [], not self._seen
+        handles, is_new = [], not self._seen
         for _, tensor in tensors:
             seen, version = self._seen.get(id(tensor)), None if tensor.is_inference() else tensor._version
             if not (reuse and seen and seen[0]() is tensor and version is not None and seen[1] == version):
                 seen = self._seen[id(tensor)] = weakref.ref(tensor), version, self.log.digest(tensor)
                 is_new = True
-            tickets.append(seen[2])
+            handles.append(seen[2])
         if is_new:
             self._rng_checksums = self._checksum_rngs()
-        return tickets, self._rng_checksums
+        return handles, self._rng_checksums
 
-    def _tap(self, tensor: Tensor, running: Site) -> _Tap:
-        """The tensor's tap. Hooks that are new since the last look are the doing of `running`."""
-        tap = _first_hook(tensor)
-        if not isinstance(tap, _Tap):
-            module_calls.hook_first(tensor, tap := _Tap(self))
-        elif tap.calls is not self or tap.epoch != self.log.epoch:  # a tensor that outlives its step
-            tap.calls, tap.epoch, tap.roles = self, self.log.epoch, []
-        if (count := len(module_calls.gradient_hooks(tensor))) > tap.hooks:
+    def _hook_on(self, tensor: Tensor, running: Site) -> _GradientHook:
+        """Our hook on the tensor. Hooks added since the last call are attributed to `running`."""
+        hook = _first_hook(tensor)
+        if not isinstance(hook, _GradientHook):
+            module_calls.hook_first(tensor, hook := _GradientHook(self))
+        elif hook.calls is not self or hook.epoch != self.log.epoch:  # a tensor that outlives its step
+            hook.calls, hook.epoch, hook.roles = self, self.log.epoch, []
+        if (count := len(module_calls.gradient_hooks(tensor))) > hook.hooks:
             tensor.register_hook(
-                functools.partial(tap.after_other_hooks, running.label(Kind.HOOKED_GRADIENT))
+                functools.partial(hook.after_other_hooks, running.label(Kind.HOOKED_GRADIENT))
             )
-            tap.hooks = count + 1
-        return tap
+            hook.hooks = count + 1
+        return hook
 
 
 def _first_hook(tensor: Tensor) -> Any:

@@ -24,7 +24,7 @@ class EventLog:
     def __init__(self) -> None:
         self.labels: list[Label] = []
         self.epoch = 0
-        """Counts the calls of `drain`. A ticket from an earlier epoch is void."""
+        """Counts the calls of `drain`. A handle from an earlier epoch is invalid."""
         self.lock = threading.RLock()
         self._numbers: dict[Label, int] = {}
         self._digests = Digests()
@@ -41,7 +41,7 @@ class EventLog:
             return self._numbers[label]
 
     def digest(self, tensor: Tensor, offset: int | None = None) -> int:
-        """Start on the tensor's digest, and return a ticket for `add`. Those with an `offset` add up over shards."""
+        """Start on the tensor's digest, and return a handle for `add`. Those with an `offset` add up over shards."""
         values = plain(tensor)
         if values is None:
             return NO_DIGEST
@@ -51,19 +51,19 @@ class EventLog:
             return self._digests.add(values, offset or 0)
 
     def known(self, digest: int) -> int:
-        """A ticket for a digest that is at hand. These count down from NO_DIGEST."""
+        """A handle for a digest that is already known. These count down from NO_DIGEST."""
         with self.lock:
             self._known.append(digest)
             return -len(self._known)
 
-    def add(self, label: int, microbatch: int, ticket: int, random: int = 0) -> None:
-        self._rows.append((label, microbatch, ticket, random))
+    def add(self, label: int, microbatch: int, handle: int, random: int = 0) -> None:
+        self._rows.append((label, microbatch, handle, random))
 
-    def add_if_changed(self, label: int, microbatch: int, ticket: int, before: int) -> None:
-        """Add an event that stays only if the two tickets turn out to have different digests."""
+    def add_if_changed(self, label: int, microbatch: int, handle: int, before: int) -> None:
+        """Add an event that stays only if the two handles turn out to have different digests."""
         with self.lock:
             self._only_if_changed.append((len(self._rows), before))
-            self.add(label, microbatch, ticket)
+            self.add(label, microbatch, handle)
 
     def drain(self) -> np.ndarray:
         with self.lock:
@@ -72,7 +72,7 @@ class EventLog:
             conditions, self._only_if_changed = self._only_if_changed, []
             digests, self._known = self._digests.collect() + self._known[::-1], [0]
         events = np.array(
-            [(label, batch, digests[ticket], random) for label, batch, ticket, random in rows], EVENT
+            [(label, batch, digests[handle], random) for label, batch, handle, random in rows], EVENT
         )
         return np.delete(
             events, [row for row, before in conditions if digests[rows[row][2]] == digests[before]]

@@ -54,7 +54,7 @@ def first_differences(found: Match) -> list[Finding]:
         span = b.span(number)
         indices = span.start + np.flatnonzero(b.differs[span] & ~b.columns.is_collective[b.label[span]])
         # An event that `b` lacks would have stood just before `position`.
-        choices = [(int(indices[0]), 1, b, _skip_lent_parameters(b, indices, span))] if len(indices) else []
+        choices = [(int(indices[0]), 1, b, _skip_returned_biases(b, indices, span))] if len(indices) else []
         choices += [(position, 0, found.a, index) for position, index in lacking.get(number, ())]
         if choices:
             position, _, side, index = min(choices, key=lambda choice: choice[:2])
@@ -81,7 +81,7 @@ def _lacking(found: Match) -> dict[int, list[tuple[int, int]]]:
     return lacking
 
 
-def _skip_lent_parameters(side: Side, indices: np.ndarray, span: slice) -> int:
+def _skip_returned_biases(side: Side, indices: np.ndarray, span: slice) -> int:
     """A module may return its bias for the caller to add. That gradient is the caller's work, and comes early."""
     first, kinds = int(indices[0]), side.columns.kind
     if kinds[side.label[first]] != Kind.PARAMETER_GRADIENT:
@@ -101,7 +101,9 @@ def _finding(b: Side, rank: int, earlier: slice, side: Side, index: int) -> Find
     collective = b.label_of(earlier.start + collectives[0]) if len(collectives) else None
 
     route = Route.LOCAL
-    if (label.crosses and label.kind not in _LEAVES_A_RANK) or (side is b and _is_an_echo(b, index)):
+    if (label.crosses and label.kind not in _LEAVES_A_RANK) or (
+        side is b and _came_from_another_rank(b, index)
+    ):
         route = Route.PIPELINE
     elif collective:
         route = Route.CONTRIBUTED if collective.kind == Kind.COLLECTIVE_INPUT else Route.COLLECTIVE
@@ -118,7 +120,7 @@ def _finding(b: Side, rank: int, earlier: slice, side: Side, index: int) -> Find
     return Finding(rank, side, index, route, collective, place)
 
 
-def _is_an_echo(side: Side, index: int) -> bool:
+def _came_from_another_rank(side: Side, index: int) -> bool:
     """Whether what entered the model here left another rank with these very bits, whatever carried it."""
     if side.label_of(index).kind not in (Kind.DATA, Kind.LOSS_GRADIENT):
         return False
