@@ -26,6 +26,10 @@ class Guarantee(enum.IntEnum):
         """The attribute of a Namespace or config that asks for this level."""
         return self.label.replace("-", "_")
 
+    def as_args(self) -> argparse.Namespace:
+        """The flags of this level, and of those that it implies."""
+        return argparse.Namespace(**{level.attribute: self >= level for level in _FLAGS})
+
     @classmethod
     def of(cls, args: object) -> "Guarantee":
         """The strongest level that `args` asks for. It may lack any of the attributes."""

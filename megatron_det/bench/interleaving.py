@@ -1,4 +1,4 @@
-"""Several jobs on the same devices, taking turns so that only one works at a time."""
+"""Several jobs on the same devices, interleaved so that only one works at a time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ def order_of(round_number: int, jobs: int) -> list[int]:
     return order[::-1] if round_number % 2 else order
 
 
-class Turns:
+class Interleaving:
     """Every rank of every job has one. Ranks wait in `store`, where they use no processor time."""
 
     def __init__(self, store: Any, job: int, jobs: int, ranks: int) -> None:

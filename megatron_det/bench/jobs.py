@@ -13,17 +13,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from megatron_det.bench.interleaving import Turns
+from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.plan import Plan
 from megatron_det.compat import stack
-from megatron_det.compat.cpu import portable_cpu
 from megatron_det.errors import InputError
-from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import setup
+from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
-from megatron_det.launch.local_ranks import RankFailure, start_ranks
-from megatron_det.trainer import pretrain
+from megatron_det.launch.local_ranks import start_ranks
+from megatron_det.launch.processes import ProcessFailure
 
-# A job waits for all the others' turns. A rank that fails is noticed by the launcher, not by this.
+# A job waits for all the others' steps. A rank that fails is noticed by the launcher, not by this.
 _PATIENCE = datetime.timedelta(hours=1)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -49,16 +49,13 @@ def run(plan: Plan, run_dir: str | None) -> Samples | None:
                 len(plan.variants) * (1 if outer else plan.ranks),
                 start_method="spawn" if fresh else "fork",
             )[0]
-        except RankFailure as failure:
+        except ProcessFailure as failure:
             if failure.mistake is not None:
                 raise InputError(failure.mistake) from None
             raise
 
 
 def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples | None:
-    import torch
-    import torch.distributed as dist
-
     local, job = divmod(int(os.environ["RANK"]), len(plan.variants))
     if outer:
         os.environ.clear()
@@ -67,10 +64,13 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(local)))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.ranks)))
     rank, variant = int(os.environ["RANK"]), plan.variants[job]
-    if variant.portable_cpu:  # torch is imported, but has yet to choose its kernels
-        os.environ.update({**portable_cpu.VARIABLES, **os.environ})
-    pretrain.prepare_environment(next(iter(plan.recipes.values()))[job])
+    settings = RunSettings(guarantee=variant.guarantee, portable_cpu=variant.portable_cpu)
+    setup.prepare_environment(settings)
     launcher.join(None)
+
+    import torch
+    import torch.distributed as dist
+
     # Default mode would take every core for each rank. torchrun gives it one, as deterministic mode does.
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0]))
 
@@ -83,23 +83,17 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
         wait_for_workers=False,
     )
     ours = dist.PrefixStore(f"megatron_det/bench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    backend = launcher.native_backend()
-    if variant.guarantee >= Guarantee.COLLECTIVES:
-        from megatron_det.collectives import register_backends
-
-        register_backends()
-        backend = f"det_{backend}"
-    dist.init_process_group(
-        backend, store=dist.PrefixStore(f"job/{job}", ours), rank=rank, world_size=plan.ranks
+    setup.init_process_group(
+        settings, store=dist.PrefixStore(f"job/{job}", ours), rank=rank, world_size=plan.ranks
     )
 
     from megatron_det.bench.measure import measure
 
     _steady_the_process()
-    turns, samples = Turns(ours, job, len(plan.variants), plan.ranks), {}
+    interleaving, samples = Interleaving(ours, job, len(plan.variants), plan.ranks), {}
     for recipe, flags in plan.recipes.items():
         samples[recipe] = measure(
-            flags[job], plan, turns, f"{recipe} {variant.name}", folder / recipe / variant.name
+            flags[job], plan, interleaving, f"{recipe} {variant.name}", folder / recipe / variant.name
         )
     ours.set(f"samples/{job}/{rank}", json.dumps(samples))
     if not leads:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.bench.interleaving import Turns
+from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.leaderboard import STEP
 from megatron_det.bench.plan import Plan
 from megatron_det.collectives import scratch
@@ -23,48 +23,38 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron.ranges import Ranges
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch.memory import host_allocations
-from megatron_det.guarantee import Guarantee
-from megatron_det.integrations.flags import recorder_options
-from megatron_det.integrations.recorder import Recorder
+from megatron_det.integrations.setup import Recording
 from megatron_det.trainer.trainer import Trainer
 
 
-def measure(args: argparse.Namespace, plan: Plan, turns: Turns, label: str, run_dir: Path) -> dict[str, Any]:
-    """Train on `args`, in turn with the other variants. `label` goes before the names of the NVTX ranges."""
+def measure(
+    args: argparse.Namespace, plan: Plan, interleaving: Interleaving, label: str, run_dir: Path
+) -> dict[str, Any]:
+    """Train on `args`, between the other variants' steps. `label` starts each NVTX range's name."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     with contextlib.ExitStack() as exits:
-        trainer, recorder = Trainer(args), None
+        trainer = Trainer(argparse.Namespace(**vars(args) | {"run_dir": str(run_dir)}))
         exits.callback(trainer.close)
-        if Guarantee.of(args):
-            recorder = Recorder(
-                run_dir,
-                trainer.model,
-                trainer.optimizer,
-                groups=trainer.groups,
-                arguments=vars(trainer.args),
-                resumed_from=0,
-                **recorder_options(trainer.args),
-            )
-            exits.enter_context(recorder)
+        recording = exits.enter_context(trainer.recording()) if trainer.settings.guarantee else None
 
         def step() -> None:
             metrics = trainer.step()
-            if recorder:
-                recorder.step(trainer.iteration, metrics)
+            if recording:
+                recording.step(trainer.iteration, metrics)
             _settle()
 
         for _ in range(plan.warmup):
             step()
         seconds, profiles = [], []
-        with Ranges(f"[{label}] ") as ranges, _phases(trainer, recorder, ranges, settle=False):
-            for _ in turns.rounds(plan.rounds):
+        with Ranges(f"[{label}] ") as ranges, _phases(trainer, recording, ranges, settle=False):
+            for _ in interleaving.rounds(plan.rounds):
                 start = time.perf_counter()
                 with ranges.named(STEP):
                     step()
                 seconds.append(time.perf_counter() - start)
-        with Ranges("") as ranges, _phases(trainer, recorder, ranges, settle=True) as phases:
-            for _ in turns.rounds(plan.profile_rounds):
+        with Ranges("") as ranges, _phases(trainer, recording, ranges, settle=True) as phases:
+            for _ in interleaving.rounds(plan.profile_rounds):
                 profiler = _profiler() if dist.get_rank() == 0 else contextlib.nullcontext()
                 with profiler as profile, ranges.named(STEP):
                     step()
@@ -85,7 +75,7 @@ def _settle() -> None:
 
 @contextlib.contextmanager
 def _phases(
-    trainer: Trainer, recorder: Recorder | None, ranges: Ranges, *, settle: bool
+    trainer: Trainer, recording: Recording | None, ranges: Ranges, *, settle: bool
 ) -> Iterator[list[str]]:
     """Put a range around each part of the step. With `settle`, it lasts until the device has done that part."""
     places = {
@@ -93,7 +83,7 @@ def _phases(
         "gradient reduction": (trainer.config, "finalize_model_grads_func"),
         "optimizer": (trainer.optimizer, "step"),
         "parameter norm": (trainer, "_params_norm"),
-        "record": (recorder, "step"),
+        "record": (recording, "step"),
     }
     wait = _settle if settle else lambda: None
 

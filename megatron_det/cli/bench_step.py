@@ -15,7 +15,7 @@ from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.integrations.flags import add_nproc, count, whole
 from megatron_det.launch import launcher
-from megatron_det.launch.local_ranks import RankFailure
+from megatron_det.launch.processes import ProcessFailure
 
 _LONGEST_NAME = 80
 
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="megatron-det bench step",
         usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [FLAGS OF PRETRAIN]",
         description="Time a training step in default mode and under each named guarantee (all three if none "
-        "is named), in turns. The flags of `megatron-det pretrain` override the recipe.",
+        "is named), interleaved. The flags of `megatron-det pretrain` override the recipe.",
         epilog="Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.",
         allow_abbrev=False,
     )
@@ -81,7 +81,7 @@ def main(argv: Sequence[str]) -> int:
     chosen, device = _plan(args, overrides)
     try:
         samples = jobs.run(chosen, run_dir)
-    except RankFailure as failure:
+    except ProcessFailure as failure:
         print(f"megatron-det bench step: {failure}", file=sys.stderr)
         return DIFFERS
     if samples is None:

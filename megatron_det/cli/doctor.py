@@ -58,19 +58,19 @@ def _describe(report: Report) -> dict[str, Any]:
 def _on_every_rank(report: Report, as_json: bool) -> int:
     import torch.distributed as dist
 
-    from megatron_det.collectives import check_order, register_backends
+    from megatron_det.collectives import check_order
+    from megatron_det.collectives.backends import fixed_order_backend
     from megatron_det.launch.launcher import native_backend
 
     result: dict[str, Any] = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
     # Nodes with different numbers of GPUs for each rank could choose different backends, and then hang.
-    backend = f"det_{native_backend()}"
+    backend = fixed_order_backend(native_backend())
     settings = {**agreement.launch_settings(os.environ, report.guarantee), "the backend": backend}
     try:
         agreement.compare(settings, result["problems"], None)
     except DeterminismError as error:
         result["problems"] = list(error.violations)
     else:
-        register_backends()
         order = check_order(dist.new_group(backend=backend), stack.device())
         result["order"] = {"backend": backend, "holds": order.holds, "verdict": str(order)}
         result["problems"] = list(order.failures)

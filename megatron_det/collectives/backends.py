@@ -75,3 +75,9 @@ def _communicator(spec: Any, connect: Callable[[], Transport], engine: Engine) -
     # torch gives the default group no list of ranks.
     ranks = tuple(spec.global_ranks_in_group or range(spec.group_size))
     return Communicator(spec.group_id, ranks, spec.group_rank, spec.store, spec.timeout, connect, engine)
+
+
+def fixed_order_backend(native: str) -> str:
+    """The name of the backend that orders the sums of "nccl" or "gloo". It is then registered."""
+    register_backends()
+    return f"det_{native}"

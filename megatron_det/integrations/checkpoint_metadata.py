@@ -1,4 +1,4 @@
-"""The note that a checkpoint keeps of what decided its run's bits, and what a resume makes of it."""
+"""The metadata in which a checkpoint keeps what decided its run's bits, and what a resume makes of it."""
 
 import json
 import warnings
@@ -30,39 +30,39 @@ def _settings(args: object) -> dict[str, Any]:
 
 
 def write(directory: Path, args: object, **more: Any) -> None:
-    note = {
+    metadata = {
         "format_version": FORMAT_VERSION,
         "settings": _settings(args),
         "platform": fingerprint.take(),
         **more,
     }
-    write_atomically(directory / FILE, json.dumps(note, indent=1) + "\n")
+    write_atomically(directory / FILE, json.dumps(metadata, indent=1) + "\n")
 
 
 def read(directory: Path) -> dict[str, Any] | None:
-    """The checkpoint's note, or None if it was saved without us."""
+    """The checkpoint's metadata, or None if it was saved without us."""
     if not (directory / FILE).exists():
         return None
     try:
-        note = json.loads(read_text(directory / FILE))
-        version, _, _ = note["format_version"], dict(note["settings"]), dict(note["platform"])
+        metadata = json.loads(read_text(directory / FILE))
+        version, _, _ = metadata["format_version"], dict(metadata["settings"]), dict(metadata["platform"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{directory / FILE} is corrupt. Resume from an earlier checkpoint.") from None
     if version != FORMAT_VERSION:
         raise InputError(
             f"{directory / FILE} has format version {version!r}. Upgrade megatron_det to read it."
         )
-    return note
+    return metadata
 
 
-def adopt_grid(note: dict[str, Any] | None, args: Any) -> None:
+def adopt_grid(metadata: dict[str, Any] | None, args: Any) -> None:
     """A layout-invariant run goes on with its checkpoint's grid, unless it is given another."""
-    if note and Guarantee.of(args) == Guarantee.LAYOUT and args.gradient_grid is None:
-        args.gradient_grid = note["settings"].get("gradient_grid")
+    if metadata and Guarantee.of(args) == Guarantee.LAYOUT and args.gradient_grid is None:
+        args.gradient_grid = metadata["settings"].get("gradient_grid")
 
 
-def warn_if_bits_change(note: dict[str, Any], args: object) -> None:
-    guarantee, then, now = Guarantee.of(args), note["settings"], _settings(args)
+def warn_if_bits_change(metadata: dict[str, Any], args: object) -> None:
+    guarantee, then, now = Guarantee.of(args), metadata["settings"], _settings(args)
     names = ["guarantee", *_ALWAYS]
     if guarantee < Guarantee.LAYOUT:
         names += _LAYOUT
@@ -72,7 +72,7 @@ def warn_if_bits_change(note: dict[str, Any], args: object) -> None:
     changes = [
         f"{name} was {then.get(name)} and is {now[name]}" for name in names if then.get(name) != now[name]
     ]
-    changes += fingerprint.changes(note["platform"], fingerprint.take())
+    changes += fingerprint.changes(metadata["platform"], fingerprint.take())
     if changes:
         warnings.warn(
             f"The bits will change from those of the run that saved this checkpoint: {'; '.join(changes)}.",

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from megatron_det.errors import InputError
 from megatron_det.guarantee import add_determinism_args
 from megatron_det.invariance.batches import DEFAULT_GRID
 
@@ -79,24 +78,6 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     add("--trace-steps", type=_step_span, metavar="A:B", help="trace only steps A to B, both included")
     add("--trace-ranks", type=_rank_list, metavar="LIST", help="trace only these ranks, as in 0,4-7")
     add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
-
-
-def recorder_options(args: argparse.Namespace) -> dict[str, Any]:
-    """`Recorder`'s keyword arguments for the flags of `add_record_args`."""
-    first, last = args.trace_steps or (0, None)
-    return {
-        "digest_interval": args.digest_interval,
-        "trace": args.trace,
-        "trace_steps": args.trace_steps and range(first, 2**62 if last is None else last + 1),
-        "trace_ranks": args.trace_ranks,
-        "check_replicas": args.check_replicas,
-    }
-
-
-def needs_recorder(args: argparse.Namespace) -> bool:
-    if not args.run_dir and (args.trace or args.trace_steps or args.trace_ranks):
-        raise InputError("A trace is kept with the run record. Pass --run-dir DIR.")
-    return bool(args.run_dir or args.check_replicas)
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:

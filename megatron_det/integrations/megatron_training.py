@@ -1,7 +1,7 @@
 """Our guarantees and run record on a user's own script, built on `megatron.training`."""
 
 import argparse
-import contextlib
+import dataclasses
 import multiprocessing
 import os
 import runpy
@@ -12,15 +12,14 @@ from typing import Any
 
 from megatron_det import determinism
 from megatron_det.compat import stack
-from megatron_det.compat.cpu import portable_cpu
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
-from megatron_det.integrations.flags import add_record_args, needs_recorder, recorder_options
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, setup
+from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
-from megatron_det.integrations.setup import prepare_environment
+from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 
 _Call = Callable[[], Any]
@@ -43,7 +42,7 @@ def attach(*flags: str) -> None:
     if _attached is None:
         ours, sys.argv[1:] = split_flags([*flags, *sys.argv[1:]])
         _attached = _Attachment(ours)
-    elif Guarantee.of(split_flags(flags)[0]) > _attached.guarantee:
+    elif Guarantee.of(split_flags(flags)[0]) > _attached.settings.guarantee:
         raise DeterminismError(
             f"This process is already attached with less than {flags}. Pass them to `run` too."
         )
@@ -70,79 +69,65 @@ class _Attachment:
     """Each method is a hook around the function of that name in `megatron.training`."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
-        self.flags, self.guarantee = flags, Guarantee.of(flags)
+        self.flags, self.settings = flags, RunSettings.of(flags)
         self.args: Any = None
-        self.recorder: Any = None
+        self.recording: setup.Recording | None = None
         self.step = 0
         self.patches = Patches()
-        self.audit = contextlib.ExitStack()
-        if flags.portable_cpu:
-            portable_cpu.enable()
-        if self.guarantee:
-            determinism.enable_deterministic_mode(flags)
+        setup.enable_mode(self.settings)
         scripts.load(self.patches)
         scripts.choose_backend(self.patches, self.backend, self.groups_exist)
         for name in ("validate_args", "load_checkpoint", "save_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
-        if self.guarantee == Guarantee.LAYOUT:
+        if self.settings.guarantee == Guarantee.LAYOUT:
             InvariantScript().install(self.patches)
 
     def backend(self, asked: str | None) -> str | None:
         if asked not in (None, "nccl", "gloo"):
             return asked
-        native = "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl"
-        if self.guarantee < Guarantee.COLLECTIVES:
-            return native
-        from megatron_det.collectives import register_backends
-
-        register_backends()
-        return f"det_{native}"
+        return setup.backend(self.settings, "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl")
 
     def groups_exist(self) -> None:
-        if self.guarantee:
+        if self.settings.guarantee:
             determinism.check_ranks_agree()
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self.args = given["args"]
         # The script's defaults may ask for the mode too.
         defaults = argparse.Namespace(**(given.get("defaults") or {}))
-        self.guarantee = max(self.guarantee, Guarantee.of(args), Guarantee.of(defaults))
+        guarantee = max(self.settings.guarantee, Guarantee.of(args), Guarantee.of(defaults))
+        self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
         # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
         args.deterministic_mode = False
         result = call()
-        vars(args).update(vars(self.flags))
-        for level in list(Guarantee)[1:]:
-            setattr(args, level.attribute, self.guarantee >= level)
+        vars(args).update(vars(self.flags), **vars(guarantee.as_args()))
         if stack.gpu_in_use() and _started_by_us() and launcher.ranks_outnumber_gpus():
             args.local_rank = stack.device().index
         if getattr(args, "async_save", False) and not stack.gpu_in_use():
             raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
-        if self.guarantee:
-            determinism.enable_deterministic_mode(args)
+        setup.enable_mode(self.settings, args)
         return result
 
     def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         result = call()
         self.step = result[0]
         folders = checkpoint_folder.of_a_script(self.args, self.args.load, self.step) if self.step else []
-        note = checkpoint_metadata.read(folders[0]) if folders else None
-        if note is not None and os.environ.get("RANK", "0") == "0":
-            checkpoint_metadata.warn_if_bits_change(note, self.args)
+        metadata = checkpoint_metadata.read(folders[0]) if folders else None
+        if metadata is not None and os.environ.get("RANK", "0") == "0":
+            checkpoint_metadata.warn_if_bits_change(metadata, self.args)
         return result
 
     def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         import torch.distributed as dist
 
         result = call()
-        if self.guarantee and dist.get_rank() == 0:
+        if self.settings.guarantee and dist.get_rank() == 0:
             for folder in checkpoint_folder.of_a_script(self.args, self.args.save, given["iteration"]):
                 checkpoint_metadata.write(folder, self.args)
         return result
 
     def train(self, call: _Call, given: dict[str, Any]) -> Any:
         from megatron_det.collectives import is_fixed_order
-        from megatron_det.integrations.audit import audited
-        from megatron_det.integrations.recorder import Recorder
 
         model, optimizer = given["model"], given["optimizer"]
         if self.args is None:
@@ -150,36 +135,19 @@ class _Attachment:
                 "The script did not pass its settings through Megatron's validate_args (as with --yaml-cfg), "
                 "so they were not checked. Give them as flags, and attach before they are parsed."
             )
-        if self.guarantee >= Guarantee.COLLECTIVES and not is_fixed_order():
+        if self.settings.fixed_order and not is_fixed_order():
             raise DeterminismError(
                 "torch.distributed was initialised on a backend that we cannot order. Attach before "
                 "init_process_group, and leave --distributed-backend at nccl or gloo."
             )
-        if self.guarantee:
-            configs = (
-                given["config"],
-                getattr(model[0], "ddp_config", None),
-                getattr(optimizer, "config", None),
-            )
-            determinism.enable_deterministic_mode(self.args, *configs)
-        with contextlib.ExitStack() as exits:
-            if needs_recorder(self.flags):
-                recorder = Recorder(
-                    self.flags.run_dir,
-                    model,
-                    optimizer,
-                    arguments=vars(self.args),
-                    resumed_from=self.step,
-                    **recorder_options(self.flags),
-                )
-                self.recorder = exits.enter_context(recorder)
-            if self.flags.audit_kernels:  # until the first step is logged
-                exits.enter_context(self.audit).enter_context(audited())
+        configs = given["config"], getattr(model[0], "ddp_config", None), getattr(optimizer, "config", None)
+        setup.enable_mode(self.settings, self.args, *configs)
+        options = {"arguments": vars(self.args), "resumed_from": self.step}
+        with setup.Recording(self.settings, model, optimizer, **options) as self.recording:
             return call()
 
     def training_log(self, call: _Call, given: dict[str, Any]) -> Any:
-        self.audit.close()
-        if self.recorder is not None:
+        if self.recording is not None:
             counted = self.args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
             metrics = {
                 **given["loss_dict"],
@@ -187,7 +155,7 @@ class _Attachment:
                 "params-norm": given["params_norm"],
                 "num-zeros": int(given["num_zeros_in_grad"]) if counted else None,
             }
-            self.recorder.step(given["iteration"], {name: v for name, v in metrics.items() if v is not None})
+            self.recording.step(given["iteration"], metrics)
         return call()
 
 
@@ -196,9 +164,7 @@ def run(script: str, argv: Sequence[str], nproc: int | None) -> int:
     if not Path(script).is_file():
         raise InputError(f"There is no script {script}. Check the path; the script comes before its flags.")
     launcher.world_size(nproc)
-    flags = split_flags(argv)[0]
-    needs_recorder(flags)  # refuses a trace that has no folder
-    prepare_environment(flags)
+    setup.prepare_environment(RunSettings.of(split_flags(argv)[0]))
     # Before Megatron is imported, because a checkout's scripts sit beside its `megatron` package.
     sys.path.insert(0, str(Path(script).resolve().parent))
     if not launcher.is_one_rank_of_a_job() and not stack.gpu_in_use():

@@ -1,23 +1,19 @@
 """`LayoutInvariance`: what a trainer calls to get the same bits on any number of ranks."""
 
-import collections
 import contextlib
-import functools
-import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat.megatron import ddp, optimizers, parameters
+from megatron_det.compat.megatron import ddp, parameters
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
-from megatron_det.invariance import batches, norms
+from megatron_det.guarantee import Guarantee
+from megatron_det.invariance import batches, losses
 from megatron_det.invariance.gradients import Gradients
+from megatron_det.invariance.norms import Norms
 from megatron_det.invariance.randomness import Streams
 
 
@@ -43,25 +39,23 @@ class LayoutInvariance:
             raise DeterminismError(
                 "Layout invariance needs fixed-order groups. Pass the collection's `.deterministic`."
             )
-        determinism.enable_deterministic_mode(types.SimpleNamespace(layout_invariant=True))
+        determinism.enable_deterministic_mode(Guarantee.LAYOUT.as_args())
         self._groups, self._total, self._grid = groups, num_microbatches, grid
         self._streams = Streams(seed, groups.tp.rank())
         self._patches = Patches()
         self._gradients: Gradients | None = None
-        self._optimizer: Any = None
+        self._norms: Norms | None = None
         self._initialised = False
-        self._step: int | None = None
 
     @property
     def microbatches(self) -> range:
-        """This rank's microbatches of each global batch, in order, dealt as Megatron's sampler deals them."""
+        """This rank's microbatches of each global batch, in order, as Megatron's sampler assigns them."""
         return range(self._groups.dp_cp.rank(), self._total, self._groups.dp_cp.size())
 
     @contextlib.contextmanager
     def initialising(self) -> Iterator[None]:
         """Models built inside draw each layer's weights from the seed and the layer's global number."""
-        with Patches() as patches:
-            ddp.announce_construction(lambda place: self._streams.seed(-1, 0, place), patches)
+        with self._streams.initialising():
             yield
         self._initialised = True
 
@@ -83,21 +77,17 @@ class LayoutInvariance:
             batches.check_data_parallel_size(
                 self._groups.dp_cp.size(), self._total, multiple=self._groups.pp.size()
             )
-        asked = types.SimpleNamespace(layout_invariant=True)
+        asked = Guarantee.LAYOUT.as_args()
         determinism.enable_deterministic_mode(asked, config, model[0].ddp_config, optimizer.config)
 
-        self._optimizer = optimizer
         self._gradients = Gradients(model, self._groups, self._grid, self._patches)
-        self._patches.set(optimizer, "get_grad_norm", functools.partial(self._norm, lambda main: main.grad))
-        self._patches.set(optimizer, "count_zeros", self._count_zeros)
-        for _, module in parameters.global_modules(model):
-            if parameters.is_a(module, "TransformerLayer"):
-                self._patches.keep(module.register_forward_pre_hook(self._seed_layer))
+        self._norms = Norms(optimizer, self._groups, self._patches)
+        self._streams.attach(model, self._patches)
 
     def detach(self) -> None:
         """Leave the model and the optimizer as they were before `attach`."""
         self._patches.undo()
-        self._gradients = self._optimizer = None
+        self._gradients = self._norms = None
 
     def forward_backward(
         self, schedule: Callable[..., Any], step: int, **arguments: Any
@@ -116,65 +106,21 @@ class LayoutInvariance:
                 f"This rank has {len(mine)} of the {self._total} microbatches, and the schedule was given "
                 f"{arguments['num_microbatches']}. Keep the batch size fixed, and leave num_microbatches out."
             )
-        forward_step = arguments["forward_step_func"]
-        waiting: dict[Any, Iterator[int]] = collections.defaultdict(lambda: iter(mine))  # for each chunk
-
-        def seeded_forward_step(data: Any, chunk: Any, *args: Any, **kwargs: Any) -> Any:
-            self._streams.seed(step, next(waiting[chunk]), "embedding")
-            return forward_step(data, chunk, *args, **kwargs)
-
         if not arguments.get("forward_only"):
             self._gradients.begin(self._total)
-        with Patches() as patches:
-            patches.set(self, "_step", step)
+        with (
+            self._streams.seeding(step, mine, arguments["forward_step_func"]) as forward_step,
+            Patches() as patches,
+        ):
             ddp.scale_losses_by(self._total, patches)
-            reports = schedule(**{**arguments, "forward_step_func": seeded_forward_step})
-        return self._combine(reports) if reports else reports
+            reports = schedule(**{**arguments, "forward_step_func": forward_step})
+        return losses.combine(reports, self._total, self._groups.dp_cp) if reports else reports
 
     def params_norm(self) -> float:
         """The norm of the optimizer's main parameters."""
-        return self._norm(lambda main: main)
-
-    def _norm(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> float:
-        return norms.exact_norm(self._own_share(tensor_of), (self._groups.dp_cp, self._groups.mp))
-
-    def _count_zeros(self) -> int:
-        return norms.count_zeros(
-            self._own_share(lambda main: main.grad), (self._groups.dp_cp, self._groups.mp)
-        )
-
-    def _own_share(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> list[torch.Tensor]:
-        mains = [
-            main for part in optimizers.parts(self._optimizer) for main in optimizers.counted_parameters(part)
-        ]
-        tensors = [tensor for main in mains if (tensor := tensor_of(main)) is not None]
-        if self._optimizer.config.use_distributed_optimizer:
-            return tensors
-        return norms.share_of(tensors, self._groups.dp_cp)
-
-    def _seed_layer(self, layer: Any, args: Any) -> None:
-        if self._step is not None:
-            microbatch, split = self._streams.current_microbatch(), layer.config.sequence_parallel
-            self._streams.seed(self._step, microbatch, layer.layer_number, split=split)
-
-    def _combine(self, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        group, tables = self._groups.dp_cp, {}
-        for key in reports[0]:
-            rows = torch.stack([torch.as_tensor(report[key]).detach().reshape(-1) for report in reports])
-            tables[key] = rows.new_zeros(self._total, rows.shape[1])
-            tables[key][group.rank() :: group.size()] = rows
-            dist.all_reduce(tables[key], group=group)  # each row has one term
-        if all(table.shape[1] == 2 for table in tables.values()):
-            totals = {key: table.sum(0, dtype=torch.float64).to(table.dtype) for key, table in tables.items()}
-            return [
-                {key: torch.zeros_like(total) if group.rank() else total for key, total in totals.items()}
-            ]
-        if any(table.shape[1] == 2 for table in tables.values()):
-            raise DeterminismError(
-                f"The loss function mixes (sum, tokens) pairs with other reports in {sorted(tables)}, so they "
-                "cannot be averaged in one order. Report every value as a pair."
-            )
-        return [{key: table[row].squeeze() for key, table in tables.items()} for row in range(self._total)]
+        if self._norms is None:
+            raise DeterminismError("Call attach(model, optimizer) before params_norm().")
+        return self._norms.params_norm()
 
 
 def _check_chunk(chunk: Any) -> None:

@@ -29,7 +29,7 @@ class Gradients:
         self._totals = {param: total for bucket in self._buckets for param, total in bucket.totals.items()}
         self._peak = torch.zeros((), dtype=torch.int32, device=self._buckets[0].integers.device)
         for chunk in model:
-            ddp.divert_gradients(chunk, self._add, patches)
+            ddp.hook_gradients(chunk, self._add, patches)
         # Megatron finishes the chunks in order, and then reads `main_grad`.
         finish = functools.partial(self._finish, model[-1].finish_grad_sync)
         patches.set(model[-1], "finish_grad_sync", finish)

@@ -1,14 +1,42 @@
 """Norms and counts that do not depend on how their tensors are cut or spread over ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
+from megatron_det.compat.megatron import optimizers
+from megatron_det.compat.patches import Patches
 from megatron_det.numerics import fixed_point
+
+
+class Norms:
+    """Takes over the optimizer's gradient norm and its count of zeros."""
+
+    def __init__(self, optimizer: Any, groups: Any, patches: Patches) -> None:
+        self._optimizer, self._replicas = optimizer, groups.dp_cp
+        self._groups = groups.dp_cp, groups.mp
+        patches.set(optimizer, "get_grad_norm", lambda: exact_norm(self._gradients(), self._groups))
+        patches.set(optimizer, "count_zeros", lambda: count_zeros(self._gradients(), self._groups))
+
+    def params_norm(self) -> float:
+        return exact_norm(self._own_share(lambda main: main), self._groups)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return self._own_share(lambda main: main.grad)
+
+    def _own_share(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> list[torch.Tensor]:
+        """Without the distributed optimizer every replica holds the same tensors, and counts a part of each."""
+        parts = optimizers.parts(self._optimizer)
+        mains = [main for part in parts for main in optimizers.counted_parameters(part)]
+        tensors = [tensor for main in mains if (tensor := tensor_of(main)) is not None]
+        if self._optimizer.config.use_distributed_optimizer:
+            return tensors
+        size, rank = self._replicas.size(), self._replicas.rank()
+        return [tensor.detach().reshape(-1).tensor_split(size)[rank] for tensor in tensors]
 
 
 @torch.no_grad()
@@ -44,8 +72,3 @@ def count_zeros(tensors: Sequence[torch.Tensor], groups: Sequence[Any]) -> int:
     for group in groups:
         dist.all_reduce(total, group=group)
     return int(total)
-
-
-def share_of(tensors: Sequence[torch.Tensor], group: Any) -> list[torch.Tensor]:
-    """This rank's part of tensors that every rank of `group` holds."""
-    return [tensor.detach().reshape(-1).tensor_split(group.size())[group.rank()] for tensor in tensors]

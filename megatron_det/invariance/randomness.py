@@ -1,10 +1,15 @@
 """Random streams that follow the layer and the microbatch, and not the rank."""
 
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from megatron_det.compat import stack
+from megatron_det.compat.megatron import ddp, parameters
+from megatron_det.compat.patches import Patches
 from megatron_det.numerics.seeds import derive_seed
 
 _SAME_ON_EVERY_TP_RANK = "data-parallel-rng"
@@ -16,6 +21,35 @@ class Streams:
     def __init__(self, seed: int, tp_rank: int) -> None:
         self._seed, self._tp_rank = seed, tp_rank
         self._scratch = torch.Generator(stack.device())
+        self._step: int | None = None
+
+    @contextlib.contextmanager
+    def initialising(self) -> Iterator[None]:
+        with Patches() as patches:
+            ddp.hook_construction(lambda place: self.seed(-1, 0, place), patches)
+            yield
+
+    def attach(self, model: Sequence[Any], patches: Patches) -> None:
+        for _, module in parameters.global_modules(model):
+            if parameters.is_a(module, "TransformerLayer"):
+                patches.keep(module.register_forward_pre_hook(self._seed_layer))
+
+    @contextlib.contextmanager
+    def seeding(
+        self, step: int, microbatches: Sequence[int], forward_step: Callable[..., Any]
+    ) -> Iterator[Callable[..., Any]]:
+        """Around a schedule that runs these microbatches. Yields the forward step to give it."""
+        waiting: dict[Any, Iterator[int]] = collections.defaultdict(
+            lambda: iter(microbatches)
+        )  # for each chunk
+
+        def seeded_forward_step(data: Any, chunk: Any, *args: Any, **kwargs: Any) -> Any:
+            self.seed(step, next(waiting[chunk]), "embedding")
+            return forward_step(data, chunk, *args, **kwargs)
+
+        with Patches() as patches:
+            patches.set(self, "_step", step)
+            yield seeded_forward_step
 
     def seed(self, step: int, microbatch: int, place: int | str, *, split: bool = False) -> None:
         """`split` gives each tensor-parallel rank a default stream of its own, for sequence parallelism."""
@@ -37,7 +71,8 @@ class Streams:
             }
         )
 
-    @staticmethod
-    def current_microbatch() -> int:
-        """The microbatch rides in the seed's upper half, so that recompute restores it with the generator."""
-        return torch.default_generator.initial_seed() >> 32
+    def _seed_layer(self, layer: Any, args: Any) -> None:
+        if self._step is not None:
+            # The microbatch is kept in the seed's upper half, so that recompute restores it with the generator.
+            microbatch = torch.default_generator.initial_seed() >> 32
+            self.seed(self._step, microbatch, layer.layer_number, split=layer.config.sequence_parallel)

@@ -3,13 +3,14 @@
 import datetime
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import jitter
-from megatron_det.launch.local_ranks import RankFailure, start_ranks
+from megatron_det.launch.local_ranks import start_ranks
+from megatron_det.launch.processes import Output, ProcessFailure, run_command
 
 #: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
 SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
@@ -53,7 +54,7 @@ def _shares_over_nccl() -> bool:
 def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
     """Take this rank's GPU, and initialise the default group.
 
-    `backend` is a name for torch, "native" or "fixed-order" for the one that suits this machine, or None.
+    `backend` is a name for torch, "native" for the one that suits this machine, or None.
     """
     import torch
     import torch.distributed as dist
@@ -66,12 +67,11 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
         os.environ.update(NCCL_HOSTID=f"megatron-det-rank-{os.environ['RANK']}", NCCL_NET="Socket")
     if backend is None:
         return
-    backend = {"native": native_backend(), "fixed-order": f"det_{native_backend()}"}.get(backend, backend)
-    if "det_" in backend:
+    if backend.startswith("det_"):
         from megatron_det.collectives import register_backends
 
         register_backends()
-    dist.init_process_group(backend, timeout=timeout)
+    dist.init_process_group(native_backend() if backend == "native" else backend, timeout=timeout)
 
 
 def run_job(
@@ -93,7 +93,7 @@ def run_job(
     try:
         method = "spawn" if stack.gpu_in_use() else "fork"
         return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))
-    except RankFailure as failure:
+    except ProcessFailure as failure:
         if failure.mistake is not None:
             raise InputError(failure.mistake) from None
         print(f"megatron-det: {failure}", file=sys.stderr)
@@ -119,3 +119,9 @@ def _rank_main(function: Callable[..., int | None], args: tuple[Any, ...], backe
             if os.environ.get("RANK", "0") == "0":
                 print(f"megatron-det: {drift}", file=sys.stderr, flush=True)
             return 1
+
+
+def launch_afresh(argv: Sequence[str], env: Mapping[str, str], output: Output, *, perturbed: bool) -> int:
+    """Run `megatron-det ARGV` with a hash seed and an address layout of its own, and return its exit status."""
+    command = [sys.executable, "-m", "megatron_det", *argv]
+    return run_command(command, {**env, jitter.VARIABLE: str(int(perturbed))}, output)

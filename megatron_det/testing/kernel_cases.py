@@ -1,14 +1,9 @@
-"""Replaying one of the manifest's cases in this process.
-
-Run as a module, it is a worker: it reads a case's id from each line of its input, and writes a line of JSON.
-"""
+"""Replaying one of the manifest's cases in this process."""
 
 import dataclasses
 import functools
 import importlib.util
-import json
 import os
-import sys
 import time
 import traceback
 import warnings
@@ -139,20 +134,21 @@ def _join_groups() -> None:
     model_parallel_cuda_manual_seed(0)
 
 
-def _serve(mode: Mode, runs: int) -> None:
+def replay_in_worker(case_id: str, mode: Mode, runs: int) -> tuple[Result, bool]:
+    """The result, and whether it has left this process unfit for another case."""
+    _prepare_worker(mode)
+    return replay(manifest.cases()[case_id], mode, runs), _is_broken(mode)
+
+
+@functools.cache
+def _prepare_worker(mode: Mode) -> None:
     from megatron_det.determinism import enable_deterministic_mode
 
-    # Whatever a kernel or a compiler prints must not reach the channel.
-    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     enable_deterministic_mode()
     stack.preload()
     if mode is Mode.INTERPRETER:
         triton_hooks.interpret(Patches())
-    for line in sys.stdin:
-        result = replay(manifest.cases()[line.strip()], mode, runs)
-        print(json.dumps({**dataclasses.asdict(result), "last": _is_broken(mode)}), file=channel)
 
 
 def _is_broken(mode: Mode) -> bool:
@@ -165,7 +161,3 @@ def _is_broken(mode: Mode) -> bool:
     except RuntimeError:
         return True
     return False
-
-
-if __name__ == "__main__":
-    _serve(Mode(sys.argv[1]), int(sys.argv[2]))

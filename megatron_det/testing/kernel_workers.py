@@ -1,74 +1,42 @@
 """Replaying many cases in worker processes, so that one that crashes or hangs costs only its own result."""
 
+import collections
 import contextlib
-import json
 import os
-import queue
-import signal
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from megatron_det.kernels.entry import Case, Mode
+from megatron_det.launch import processes
+from megatron_det.launch.processes import Process, ProcessFailure
 from megatron_det.testing import kernel_cases
 from megatron_det.testing.kernel_cases import ERROR, SKIPPED, Result
 
-COMMAND = (sys.executable, "-m", kernel_cases.__name__)
+START_METHOD = processes.FRESH
 
 
-class _Worker:
-    def __init__(self, mode: Mode, runs: int) -> None:
+class _Worker(Process):
+    def __init__(self, mode: Mode, log: Path) -> None:
         # Each worker would otherwise start a compiler process for every core.
         env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
         env["TRITON_INTERPRET"] = str(int(mode is Mode.INTERPRETER))
         if mode is not Mode.GPU:
             env["CUDA_VISIBLE_DEVICES"] = env["HIP_VISIBLE_DEVICES"] = ""
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
-        self.process = subprocess.Popen([*COMMAND, mode, str(runs)], env=env, text=True, **pipes)  # type: ignore[call-overload]
+        super().__init__(START_METHOD, env, log)
+        self._log = log
 
-    def replay(self, case: Case, seconds: float) -> Result | None:
-        """None if the time ran out."""
-        late = threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self.process.kill()
-
-        timer = threading.Timer(seconds, give_up)
-        timer.start()
+    def outcome(self, case: Case) -> tuple[Result, bool]:
+        """The case's result, and whether this worker is unfit for another."""
         try:
-            with contextlib.suppress(BrokenPipeError):
-                print(case.id, file=self.process.stdin, flush=True)
-            line = self.process.stdout.readline()
-        finally:
-            timer.cancel()
-        if line.endswith("\n"):
-            answer = json.loads(line)
-            if answer.pop("last") or late.is_set():
-                self.stop()
-            return Result(**{**answer, "launched": tuple(answer["launched"])})
-        code = self.process.wait()
-        self.log.seek(0)
-        said = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return (
-            None if late.is_set() else Result(case.id, ERROR, f"the worker ended ({ending}). {said}".strip())
-        )
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def close(self) -> None:
-        self.stop()
-        for file in (self.process.stdin, self.process.stdout, self.log):
-            with contextlib.suppress(BrokenPipeError):
-                file.close()
+            return self.result()
+        except ProcessFailure as failure:
+            text = self._log.read_text(errors="replace") if self.ending else str(failure)
+            said = text.strip().rpartition("\n")[2]
+            return Result(
+                case.id, ERROR, f"the worker ended ({self.ending or 'an error'}). {said}".strip()
+            ), True
 
 
 def replay_all(
@@ -84,41 +52,36 @@ def replay_all(
     """One result for each case, in order. `timeout` is for a case; past `time_limit` the rest are skipped."""
     deadline = time.monotonic() + time_limit
     results: dict[str, Result] = {}
-    pending: queue.SimpleQueue[Case] = queue.SimpleQueue()
+    pending: collections.deque[Case] = collections.deque()
     for case in cases:
         if reason := kernel_cases.why_not(case, mode):
             results[case.id] = Result(case.id, SKIPPED, reason)
         else:
-            pending.put(case)
-    workers: list[_Worker] = []
-    interrupted = threading.Event()
-
-    def work() -> None:
-        worker = None
-        while not interrupted.is_set() and (left := deadline - time.monotonic()) > 0:
-            try:
-                case = pending.get_nowait()
-            except queue.Empty:
-                break
-            if worker is None or worker.process.poll() is not None:
-                workers.append(worker := _Worker(mode, runs))
-            result = worker.replay(case, min(timeout, left))
-            if result or timeout < left:
-                results[case.id] = result or Result(case.id, ERROR, f"no result within {timeout:g} s")
+            pending.append(case)
+    idle: list[_Worker] = []
+    busy: dict[_Worker, tuple[Case, float]] = {}
+    with tempfile.TemporaryDirectory(prefix="megatron-det-") as logs, contextlib.ExitStack() as exits:
+        exits.callback(lambda: [worker.close() for worker in (*idle, *busy)])
+        while (pending or busy) and time.monotonic() < deadline:
+            while pending and len(busy) < jobs:
+                worker = idle.pop() if idle else _Worker(mode, Path(logs, str(len(pending))))
+                busy[worker] = (case := pending.popleft()), time.monotonic() + timeout
+                worker.submit(kernel_cases.replay_in_worker, case.id, mode, runs)
+            finished = processes.ready(list(busy))
+            for worker, (case, due) in list(busy.items()):
+                if worker in finished:
+                    results[case.id], is_unfit = worker.outcome(case)
+                elif time.monotonic() > due:
+                    results[case.id], is_unfit = (
+                        Result(case.id, ERROR, f"no result within {timeout:g} s"),
+                        True,
+                    )
+                else:
+                    continue
+                del busy[worker]
+                if is_unfit:
+                    worker.close()
+                else:
+                    idle.append(worker)
                 progress(results[case.id])
-        if worker:
-            worker.stop()
-
-    try:
-        with ThreadPoolExecutor(jobs) as pool:
-            try:
-                for job in [pool.submit(work) for _ in range(jobs)]:
-                    job.result()
-            finally:
-                interrupted.set()
-                for worker in workers:
-                    worker.stop()
-    finally:
-        for worker in workers:
-            worker.close()
     return [results.get(case.id) or Result(case.id, SKIPPED, "the time limit was reached") for case in cases]

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from megatron_det.compat import stack
 from megatron_det.launch import launcher
-from megatron_det.launch.local_ranks import RankFailure, start_ranks
+from megatron_det.launch.local_ranks import start_ranks
+from megatron_det.launch.processes import ProcessFailure
 
 T = TypeVar("T")
 
@@ -34,12 +35,12 @@ def run_on_ranks(
     The first failure ends every rank and raises `RankError` with that rank's traceback.
     """
     # CUDA does not survive a fork. On the CPU, forking from a loaded server saves seconds for each rank.
-    multiprocessing.set_forkserver_preload(["megatron_det.testing._preload"])
+    multiprocessing.set_forkserver_preload(["megatron_det.launch._preload"])
     method = "spawn" if stack.gpu_in_use() else "forkserver"
     call = (function, args, backend, timeout)
     try:
         return start_ranks(_rank_main, call, world_size, start_method=method, env=env, timeout=timeout)
-    except RankFailure as failure:
+    except ProcessFailure as failure:
         raise RankError(str(failure)) from None
 
 

@@ -4,16 +4,13 @@ import argparse
 import dataclasses
 import math
 import os
-import signal
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megatron_det.errors import InputError
 from megatron_det.integrations.megatron_training import split_flags
-from megatron_det.launch import jitter
-from megatron_det.launch.local_ranks import end_with_the_parent
+from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
 from megatron_det.records.run import load_run
 from megatron_det.trace import compare_with_traces
@@ -80,24 +77,9 @@ class Recipe:
                 flags += [flag, f"{run_dir}-{name}"]
         ranks = ["--nproc", str(nproc)] if nproc else []
         command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
-        environment = {**os.environ, jitter.VARIABLE: str(int(perturbed))}
-        sys.stdout.flush()
-        status = _run(
-            [sys.executable, "-m", "megatron_det", *command, *flags, *more_flags, "--run-dir", str(run_dir)],
-            environment,
-        )
-        if status:
+        argv = [*command, *flags, *more_flags, "--run-dir", str(run_dir)]
+        if status := launcher.launch_afresh(argv, os.environ, 2, perturbed=perturbed):
             raise LaunchFailed(status)
-
-
-def _run(command: list[str], environment: dict[str, str]) -> int:
-    process = subprocess.Popen(command, env=environment, stdout=2, preexec_fn=end_with_the_parent)
-    try:
-        return process.wait()
-    except KeyboardInterrupt:
-        process.send_signal(signal.SIGINT)
-        process.wait()
-        raise
 
 
 def compare(first: Path, second: Path) -> Comparison:

@@ -170,9 +170,7 @@ def layout_of(args: argparse.Namespace, world_size: int) -> Layout:
 
 def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
     """A copy with every derived setting filled in. Raises `InputError` if the settings cannot work together."""
-    args = argparse.Namespace(**vars(given))
-    for level in list(Guarantee)[1:]:
-        setattr(args, level.attribute, Guarantee.of(given) >= level)
+    args = argparse.Namespace(**vars(given) | vars(Guarantee.of(given).as_args()))
     pp = args.pipeline_model_parallel_size
     vpp = args.num_virtual_stages_per_pipeline_rank
     if per_stage := args.num_layers_per_virtual_pipeline_stage:

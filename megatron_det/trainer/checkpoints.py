@@ -100,27 +100,27 @@ def save(trainer: Trainer) -> None:
 def load(trainer: Trainer, directory: Path) -> None:
     from megatron.core import dist_checkpointing
 
-    note = checkpoint_metadata.read(directory)
-    if note is None or not {"step", "consumed_samples", "model", "files"} <= note.keys():
+    metadata = checkpoint_metadata.read(directory)
+    if metadata is None or not {"step", "consumed_samples", "model", "files"} <= metadata.keys():
         raise InputError(
             f"{directory} is corrupt, or was not saved by `megatron-det pretrain`: it lacks our "
             f"{checkpoint_metadata.FILE}. Resume from an earlier checkpoint with --ckpt-step, or with the "
             "script that saved this one."
         )
-    found = _checksums(directory, note["files"])
-    if damaged := sorted(name for name, checksum in note["files"].items() if found.get(name) != checksum):
+    found = _checksums(directory, metadata["files"])
+    if damaged := sorted(name for name, checksum in metadata["files"].items() if found.get(name) != checksum):
         raise InputError(
             f"The checkpoint {directory} is corrupt: {damaged[0]} is missing or has changed since it was saved. "
             "Resume from an earlier one with --ckpt-step and another --save folder."
         )
-    then, now = note["model"], _shape(trainer)
+    then, now = metadata["model"], _shape(trainer)
     if changes := [
         f"{name} {then.get(name)}, not {now[name]}" for name in now if then.get(name) != now[name]
     ]:
         raise InputError(
             f"{directory} holds another model ({'; '.join(changes)}). Pass the flags that it was saved with."
         )
-    checkpoint_metadata.warn_if_bits_change(note, trainer.args)
+    checkpoint_metadata.warn_if_bits_change(metadata, trainer.args)
 
     wanted = _state(trainer, is_loading=True)
     optimizer_state = checkpoints.load_optimizer_state(wanted.pop("optimizer"), directory)
@@ -128,5 +128,5 @@ def load(trainer: Trainer, directory: Path) -> None:
     for index, chunk in enumerate(trainer.model):
         chunk.module.load_state_dict(state[f"model{index}"])
     trainer.optimizer.load_state_dict(optimizer_state)
-    trainer.iteration, trainer.consumed_samples = note["step"], note["consumed_samples"]
+    trainer.iteration, trainer.consumed_samples = metadata["step"], metadata["consumed_samples"]
     trainer.schedule.step(increment=trainer.iteration)

@@ -15,9 +15,6 @@ from megatron_det.compat import stack
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
-from megatron_det.integrations.audit import audited
-from megatron_det.integrations.flags import needs_recorder, recorder_options
-from megatron_det.integrations.recorder import Recorder
 from megatron_det.trainer import checkpoints
 from megatron_det.trainer.trainer import Trainer
 
@@ -36,29 +33,15 @@ def train(given: argparse.Namespace) -> None:
         if trainer.iteration >= args.train_iters:
             _say(f"Nothing to do: {checkpoint} is at step {trainer.iteration} of {args.train_iters}.")
             return
-        recorder = None
-        if needs_recorder(args):
-            recorder = Recorder(
-                args.run_dir,
-                trainer.model,
-                trainer.optimizer,
-                groups=trainer.groups,
-                arguments=vars(args),
-                resumed_from=trainer.iteration,
-                **recorder_options(args),
-            )
-            exits.enter_context(recorder)
+        recording = exits.enter_context(trainer.recording())
         log = exits.enter_context(_tensorboard(args.tensorboard_dir if dist.get_rank() == 0 else None))
         _say(_heading(trainer))
 
-        stop, first = False, trainer.iteration
+        stop = False
         while not stop:
             start = time.perf_counter()
-            with audited() if args.audit_kernels and trainer.iteration == first else contextlib.nullcontext():
-                metrics = trainer.step()
-            step = trainer.iteration
-            if recorder:
-                recorder.step(step, metrics)
+            metrics = trainer.step()
+            recording.step(step := trainer.iteration, metrics)
             seconds = time.perf_counter() - start
             log(step, {**metrics, "iteration-time": seconds})
             stop = step == args.train_iters or _due(step, args.exit_interval)

@@ -13,13 +13,12 @@ import torch.distributed as dist
 
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import optimizers
-from megatron_det.determinism import enable_deterministic_mode
 from megatron_det.errors import InputError
-from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import setup
+from megatron_det.integrations.settings import RunSettings
 from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.invariance.batches import DEFAULT_GRID
 from megatron_det.numerics.seeds import derive_seed
-from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.trainer import arguments, data, model
 
 
@@ -29,35 +28,22 @@ class Trainer:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args = arguments.complete(args, dist.get_world_size())
         model.choose_implementation(args)
-        guarantee = Guarantee.of(args)
-        if guarantee:
-            enable_deterministic_mode(args)
+        self.settings = settings = RunSettings.of(args)
+        setup.enable_mode(settings, args)
         self.config = model.transformer_config(args)
-        if guarantee:
-            enable_deterministic_mode(args, self.config)
+        setup.enable_mode(settings, args, self.config)
         self.samples = data.Samples(args)
 
-        fixed_order = guarantee >= Guarantee.COLLECTIVES
         layout = arguments.layout_of(args, args.world_size)
-        if (
-            stack.gpu_in_use()
-            and dist.get_backend() == "gloo"
-            and not fixed_order
-            and layout.pp * layout.ep > 1
-        ):
+        shares_a_gpu = stack.gpu_in_use() and dist.get_backend() == "gloo"
+        if shares_a_gpu and not settings.fixed_order and layout.pp * layout.ep > 1:
             raise InputError(
                 "These ranks share a GPU, so they talk over gloo, which cannot send CUDA tensors between "
                 "stages or experts. Pass --deterministic-collectives, or give each rank a GPU."
             )
-        self._collection = ProcessGroupCollection.from_layout(
-            tp=layout.tp,
-            pp=layout.pp,
-            vpp=layout.vpp,
-            ep=layout.ep,
-            etp=layout.etp,
-            gloo=args.use_distributed_optimizer,
-            deterministic=fixed_order,
-            timeout=datetime.timedelta(minutes=args.distributed_timeout_minutes),
+        timeout = datetime.timedelta(minutes=args.distributed_timeout_minutes)
+        self._collection = setup.create_groups(
+            settings, layout, gloo=args.use_distributed_optimizer, timeout=timeout
         )
         self.groups: Any = self._collection.deterministic or self._collection
 
@@ -95,6 +81,10 @@ class Trainer:
         # TensorBoard and Megatron's own tools hold float32.
         narrowed = {name: torch.as_tensor(value).float().item() for name, value in metrics.items()}
         return {**narrowed, "num-zeros": int(num_zeros)}
+
+    def recording(self) -> setup.Recording:
+        options = {"groups": self.groups, "arguments": vars(self.args), "resumed_from": self.iteration}
+        return setup.Recording(self.settings, self.model, self.optimizer, **options)
 
     def close(self) -> None:
         """Release the groups. Another trainer can then be built in this process."""

@@ -25,7 +25,7 @@ class Bucket:
 
 
 def reduce_integers(chunk: Any, patches: Patches) -> list[Bucket]:
-    """Give each bucket an int64 twin, which DDP then reduces in its place, overlapped or not, and unscaled."""
+    """Give each bucket an int64 buffer, which DDP then reduces in its place, overlapped or not, and unscaled."""
     found = []
     for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
         for bucket in group.buckets:
@@ -47,13 +47,11 @@ def _check(group: Any, floats: torch.Tensor) -> None:
         type(group).check_grads(stand_in, check_for_nan_or_inf=nan, check_for_large=large)
 
 
-def divert_gradients(
-    chunk: Any, take: Callable[[torch.Tensor, torch.Tensor], None], patches: Patches
-) -> None:
+def hook_gradients(chunk: Any, take: Callable[[torch.Tensor, torch.Tensor], None], patches: Patches) -> None:
     """Call `take(parameter, gradient)` with each microbatch's gradient, and keep it out of `main_grad`."""
 
     @torch.no_grad()
-    def divert(parameter: Any, leaf: Any) -> None:
+    def hook(parameter: Any, leaf: Any) -> None:
         if leaf.grad_added_to_main_grad:
             # A fused kernel has added to the zeros in `main_grad`, and left a dummy in `grad`.
             take(parameter, parameter.main_grad)
@@ -71,7 +69,7 @@ def divert_gradients(
         if weight is not None and weight in tied and torch.is_grad_enabled():
             leaf = kwargs["weight"] = weight.detach().requires_grad_()
             vars(leaf).update(vars(weight), grad_added_to_main_grad=False)
-            leaf.register_post_accumulate_grad_hook(functools.partial(divert, weight))
+            leaf.register_post_accumulate_grad_hook(functools.partial(hook, weight))
 
     tied = set()
     for module in chunk.modules():
@@ -84,7 +82,7 @@ def divert_gradients(
                     module.output_layer.register_forward_pre_hook(split_tied_weight, with_kwargs=True)
                 )
     for parameter in chunk.params_with_grad:
-        patches.keep(parameter.register_post_accumulate_grad_hook(functools.partial(divert, parameter)))
+        patches.keep(parameter.register_post_accumulate_grad_hook(functools.partial(hook, parameter)))
         accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
         patches.keep(accumulator.register_hook(functools.partial(rearm, parameter)))
 
@@ -104,8 +102,8 @@ def scale_losses_by(microbatches: int, patches: Patches) -> None:
     patches.set(schedules, "forward_step_calc_loss", with_the_global_count)
 
 
-def announce_construction(announce: Callable[[int | str], None], patches: Patches) -> None:
-    """Call `announce` just before the embedding, each layer (with its global number) and the head are built.
+def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> None:
+    """Call `hook` just before the embedding, each layer (with its global number) and the head are built.
 
     Constructors differ between versions and models, but each sets these attributes at those moments.
     """
@@ -116,8 +114,8 @@ def announce_construction(announce: Callable[[int | str], None], patches: Patche
     def watching(module: Any, name: str, value: Any) -> None:
         set_attribute(module, name, value)
         if name == "layer_number" and is_a(module, "TransformerLayer"):
-            announce(value)
+            hook(value)
         elif name in ("config", "decoder") and is_a(module, "LanguageModule"):
-            announce("embedding" if name == "config" else "head")
+            hook("embedding" if name == "config" else "head")
 
     patches.set(MegatronModule, "__setattr__", watching)

@@ -1,85 +1,89 @@
 """Starting a case's training runs, with their output in a log."""
 
 import contextlib
+import importlib
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from megatron_det import determinism
 from megatron_det.compat import stack
-from megatron_det.compat.cpu import portable_cpu
-from megatron_det.launch import jitter
-from megatron_det.launch.local_ranks import end_with_the_parent
+from megatron_det.errors import InputError
+from megatron_det.integrations import setup
+from megatron_det.integrations.settings import RunSettings
+from megatron_det.launch import jitter, launcher, processes
+from megatron_det.launch.processes import Process, ProcessFailure
+from megatron_det.trainer.arguments import parse_arguments
+from megatron_det.trainer.pretrain import pretrain
 
 _SERVERS = 2  # a case's first launch, and its independent second one
 
 
 class Launcher:
-    """Runs the built-in trainer or `script`. Close it, to end the processes that it keeps."""
+    """Runs the built-in trainer or `script`. Close it, to end the processes that it keeps.
+
+    On the CPU, a server imports Megatron once and forks for each launch of the built-in trainer. It never trains
+    itself, so no launch sees anything that an earlier one did.
+    """
 
     def __init__(self, script: str | None) -> None:
         self._script = script
-        self._servers: dict[str, subprocess.Popen[str]] = {}
+        self._servers: dict[str, Process] = {}
 
     def launch(self, flags: Sequence[str], env: Mapping[str, str], log: Path, *, again: bool) -> int:
         """Returns the exit status. A launch made `again` shares no process with one that is not.
 
         It so has its own hash seed and address layout, and its timing is perturbed.
         """
-        env = {**env, jitter.VARIABLE: str(int(again))}
         log.write_text("")
-        if self._script is None and not stack.gpu_in_use():
-            return self._fork(flags, env, log)
-        command = ["pretrain"] if self._script is None else ["run", self._script]
-        with log.open("a") as output:
-            process = _start(["megatron_det", *command, *flags], env, subprocess.DEVNULL, output, output)
+        if self._script is not None or stack.gpu_in_use():
+            command = ["pretrain"] if self._script is None else ["run", self._script]
+            return launcher.launch_afresh([*command, *flags], env, log, perturbed=again)
         try:
-            return process.wait()
-        finally:
-            _end(process)
+            return self._fork(flags, {**env, jitter.VARIABLE: str(int(again))}, log)
+        except ProcessFailure as failure:
+            with log.open("a") as output:
+                print(f"megatron-det pretrain: {failure.mistake or failure}", file=output)
+            return 2 if failure.mistake else 1
 
     def close(self) -> None:
         while self._servers:
-            _end(self._servers.popitem()[1])
+            self._servers.popitem()[1].close()
 
     def _fork(self, flags: Sequence[str], env: dict[str, str], log: Path) -> int:
         """Libraries read variables when they load, so only launches with one environment share a server."""
         env.pop("PYTEST_CURRENT_TEST", None)
-        profile = [flag for flag in flags if flag == portable_cpu.FLAG]
-        key = json.dumps([profile, env], sort_keys=True)
-        if (server := self._servers.pop(key, None)) is None:
-            if len(self._servers) == _SERVERS:
-                _end(self._servers.pop(next(iter(self._servers))))
-            with log.open("a") as output:
-                command = [f"{__package__}.fork_server", *profile]
-                server = _start(command, env, subprocess.PIPE, subprocess.PIPE, output)
-        assert server.stdin is not None and server.stdout is not None
-        answer = ""
+        process_wide = RunSettings(portable_cpu=parse_arguments(flags).portable_cpu)
+        key = json.dumps([repr(process_wide), env], sort_keys=True)
+        with contextlib.ExitStack() as on_failure:
+            if (server := self._servers.pop(key, None)) is None:
+                if len(self._servers) == _SERVERS:
+                    self._servers.pop(next(iter(self._servers))).close()
+                server = Process(processes.FRESH, env, log)
+            on_failure.callback(server.close)
+            server.call(_load, process_wide)
+            outcome = server.call(_train_in_a_fork, flags, os.getcwd(), log)
+            on_failure.pop_all()
+        self._servers[key] = server
+        if isinstance(outcome, ProcessFailure):
+            raise outcome
+        return outcome
+
+
+def _load(settings: RunSettings) -> None:
+    # Importing Megatron is the last moment for some of them.
+    os.environ.update(determinism.check().defaults)
+    with contextlib.suppress(InputError):  # each launch meets it again, and says so in its own log
+        setup.prepare_environment(settings)
+        stack.preload()
+        importlib.import_module("megatron_det.trainer.loop")
+
+
+def _train_in_a_fork(flags: Sequence[str], directory: str, log: Path) -> int | ProcessFailure:
+    os.chdir(directory)
+    with processes.started("fork", [os.environ], log) as (child,):
         try:
-            with contextlib.suppress(BrokenPipeError):
-                request = {"flags": list(flags), "log": str(log), "directory": os.getcwd()}
-                print(json.dumps(request), file=server.stdin, flush=True)
-            answer = server.stdout.readline()
-        finally:
-            if answer:
-                self._servers[key] = server
-            else:
-                _end(server)
-        return int(answer or 1)
-
-
-def _start(module: list[str], env: Mapping[str, str], stdin: Any, stdout: Any, stderr: Any) -> Any:
-    command = [sys.executable, "-m", *module]
-    return subprocess.Popen(
-        command, env=env, stdin=stdin, stdout=stdout, stderr=stderr, text=True, preexec_fn=end_with_the_parent
-    )
-
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    """Its launch and ranks end with it."""
-    process.kill()
-    with contextlib.suppress(BrokenPipeError), process:
-        pass
+            return child.call(pretrain, parse_arguments(flags))
+        except ProcessFailure as failure:
+            return failure

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_det.bench import plan
-from megatron_det.bench.interleaving import Turns, order_of
+from megatron_det.bench.interleaving import Interleaving, order_of
 from megatron_det.bench.summary import paired_ratio, summarise
 from megatron_det.cli import main
 from megatron_det.guarantee import Guarantee
@@ -33,7 +33,7 @@ def test_only_one_job_works_at_a_time(jobs, ranks):
     store, seen, counts = dist.HashStore(), [], (5, 0, 2)
 
     def rank(job):
-        turns = Turns(store, job, jobs, ranks)
+        turns = Interleaving(store, job, jobs, ranks)
         for count in counts:
             for _ in turns.rounds(count):
                 seen.append(job)

@@ -114,7 +114,7 @@ def are_the_same_from_kernels_that_add_into_main_grad():
         assert results[0] == results[1]
 
 
-def refuse_a_write_that_no_hook_announces():
+def refuse_a_write_that_no_hook_sees():
     built = trainer()
     weight = next(built.model[0].parameters())
     weight.register_hook(lambda gradient: (weight.main_grad.add_(1), gradient)[1])
@@ -142,7 +142,7 @@ def are_ordinary_again_after_detach():
         (carry_nan_and_infinity_to_every_rank, 3),
         (reach_megatrons_nan_check, 1),
         (are_the_same_from_kernels_that_add_into_main_grad, 3),
-        (refuse_a_write_that_no_hook_announces, 1),
+        (refuse_a_write_that_no_hook_sees, 1),
         (are_ordinary_again_after_detach, 1),
     ],
 )

@@ -1,7 +1,8 @@
 """`kernels replay`: what it reports of a bad case, and that one bad case costs no other its result."""
 
 import json
-import sys
+import os
+import time
 
 import pytest
 import torch
@@ -11,23 +12,20 @@ from megatron_det.kernels.entry import Case, Mode
 from megatron_det.kernels.inputs import below, fp32, zeros
 from megatron_det.testing import kernel_cases, kernel_workers
 
-# It speaks the workers' protocol, and does what a case's id says.
-STAND_IN = """
-import json, os, sys, time
-for line in sys.stdin:
-    name = line.strip()
+
+def stand_in(name, mode, runs):
+    """Does what a case's id says."""
     if name == "crash":
-        print("illegal memory access", file=sys.stderr, flush=True)
+        os.write(2, b"illegal memory access\n")
         os._exit(9)
     time.sleep(60 * (name == "hang"))
-    print(json.dumps({"id": name, "outcome": "same", "detail": str(os.getpid()), "launched": [],
-                      "last": name == "poison"}), flush=True)
-"""
+    return kernel_cases.Result(name, "same", str(os.getpid())), name == "poison"
 
 
 @pytest.fixture
 def outcomes(monkeypatch):
-    monkeypatch.setattr(kernel_workers, "COMMAND", (sys.executable, "-S", "-c", STAND_IN))
+    monkeypatch.setattr(kernel_workers, "START_METHOD", "fork")
+    monkeypatch.setattr(kernel_cases, "replay_in_worker", stand_in)
     monkeypatch.setattr(kernel_cases, "why_not", lambda case, mode: "")
 
     def run(names, **limits):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron_det.cli import main
-from megatron_det.integrations.flags import recorder_options
+from megatron_det.integrations.settings import RunSettings
 from megatron_det.testing import verify
 from megatron_det.trainer import arguments
 from tests.unit_tests.determinism.trace import plain
@@ -25,7 +25,10 @@ from tests.unit_tests.determinism.trace import plain
     ],
 )
 def test_the_flags_reach_the_recorder(flags, name, expected):
-    assert recorder_options(arguments.parse_arguments(flags.split()))[name] == expected
+    assert (
+        RunSettings.of(arguments.parse_arguments(flags.split()), run_dir="run").recorder_options[name]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,13 @@ def verified(monkeypatch, tmp_path, capsys):
             traced.extend([args.trace_steps] * perturbed)
             steps = range(1, (args.exit_interval or 5) + 1)
             at = next(fault_steps) if perturbed else None
-            plain.train(run_dir, lambda *_: torch.rand(1), at=at, steps=steps, **recorder_options(args))
+            plain.train(
+                run_dir,
+                lambda *_: torch.rand(1),
+                at=at,
+                steps=steps,
+                **RunSettings.of(args, run_dir=run_dir).recorder_options,
+            )
 
         monkeypatch.setattr(verify.Recipe, "launch", launch)
         status = main(["verify", "--json", "--run-dir", str(tmp_path), *flags])

@@ -1,0 +1,46 @@
+"""What a run is asked to do besides training, as one object. Nothing here imports torch."""
+
+import dataclasses
+from typing import Any, Self
+
+from megatron_det.errors import InputError
+from megatron_det.guarantee import Guarantee
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The fields are named as the flags in `flags.add_record_args`."""
+
+    guarantee: Guarantee = Guarantee.NONE
+    portable_cpu: bool = False
+    audit_kernels: bool = False
+    run_dir: str | None = None
+    digest_interval: int = 1
+    trace: bool = False
+    trace_steps: tuple[int, int | None] | None = None
+    trace_ranks: list[int] | None = None
+    check_replicas: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.run_dir and (self.trace or self.trace_steps or self.trace_ranks):
+            raise InputError("A trace is kept with the run record. Pass --run-dir DIR.")
+
+    @classmethod
+    def of(cls, args: object, **changes: Any) -> Self:
+        given = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)[1:]}
+        return cls(**{"guarantee": Guarantee.of(args), **given, **changes})
+
+    @property
+    def fixed_order(self) -> bool:
+        return self.guarantee >= Guarantee.COLLECTIVES
+
+    @property
+    def recorder_options(self) -> dict[str, Any]:
+        first, last = self.trace_steps or (0, None)
+        return {
+            "digest_interval": self.digest_interval,
+            "trace": self.trace,
+            "trace_steps": self.trace_steps and range(first, 2**62 if last is None else last + 1),
+            "trace_ranks": self.trace_ranks,
+            "check_replicas": self.check_replicas,
+        }
