@@ -96,10 +96,11 @@ class Process:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
-    def close(self, grace: float = 0) -> None:
-        self.kill(grace)
-        self.wait()
-        self._connection.close()
+    def close(self) -> None:
+        if not self._connection.closed:
+            self.kill()
+            self.wait()
+            self._connection.close()
 
 
 def ready(processes: Sequence[Process]) -> list[Process]:

@@ -61,10 +61,12 @@ def replay_all(
     idle: list[_Worker] = []
     busy: dict[_Worker, tuple[Case, float]] = {}
     with tempfile.TemporaryDirectory(prefix="megatron-det-") as logs, contextlib.ExitStack() as exits:
-        exits.callback(lambda: [worker.close() for worker in (*idle, *busy)])
         while (pending or busy) and time.monotonic() < deadline:
             while pending and len(busy) < jobs:
-                worker = idle.pop() if idle else _Worker(mode, Path(logs, str(len(pending))))
+                if not idle:
+                    idle.append(_Worker(mode, Path(logs, str(len(pending)))))
+                    exits.callback(idle[0].close)
+                worker = idle.pop()
                 busy[worker] = (case := pending.popleft()), time.monotonic() + timeout
                 worker.submit(kernel_cases.replay_in_worker, case.id, mode, runs)
             finished = processes.ready(list(busy))
