@@ -53,7 +53,7 @@ def measure(
             out = data if operation == "all-reduce" else data.new_zeros(share)
             methods = {name: functools.partial(_direct, group, out, data) for name, group in groups.items()}
             if data.nbytes * ranks <= _GATHER_LIMIT:
-                methods[GATHER] = functools.partial(_gather_and_fold, out, data)
+                methods[GATHER] = functools.partial(_gather_and_sum, out, data)
             seconds = _time(methods, data, samples)
             yield Measurement(
                 operation,
@@ -72,7 +72,7 @@ def _direct(group: Any, out: Tensor, data: Tensor) -> None:
         c10d.public("reduce_scatter")(out, data, group=group)
 
 
-def _gather_and_fold(out: Tensor, data: Tensor) -> None:
+def _gather_and_sum(out: Tensor, data: Tensor) -> None:
     rows = data.new_empty((dist.get_world_size(), len(data)))
     c10d.public("all_gather")(rows.view(-1), data)
     ordered_sum(

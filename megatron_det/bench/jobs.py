@@ -16,12 +16,10 @@ from typing import Any
 from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.plan import Plan
 from megatron_det.compat import stack
-from megatron_det.errors import InputError
 from megatron_det.integrations import setup
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 from megatron_det.launch.local_ranks import start_ranks
-from megatron_det.launch.processes import ProcessFailure
 
 # A job waits for all the others' steps. A rank that fails is noticed by the launcher, not by this.
 _PATIENCE = datetime.timedelta(hours=1)
@@ -42,17 +40,9 @@ def run(plan: Plan, run_dir: str | None) -> Samples | None:
     if not fresh:
         stack.preload()
     with tempfile.TemporaryDirectory(prefix="megatron-det-bench-") as scratch:
-        try:
-            return start_ranks(
-                _worker,
-                (plan, Path(run_dir or scratch), outer),
-                len(plan.variants) * (1 if outer else plan.ranks),
-                start_method="spawn" if fresh else "fork",
-            )[0]
-        except ProcessFailure as failure:
-            if failure.mistake is not None:
-                raise InputError(failure.mistake) from None
-            raise
+        count = len(plan.variants) * (1 if outer else plan.ranks)
+        call = (plan, Path(run_dir or scratch), outer)
+        return start_ranks(_worker, call, count, start_method="spawn" if fresh else "fork")[0]
 
 
 def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples | None:

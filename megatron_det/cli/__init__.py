@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from megatron_det.errors import InputError
+from megatron_det.launch.processes import ProcessFailure
 from megatron_det.version import __version__
 
 HOLDS, DIFFERS, UNUSABLE = 0, 1, 2
@@ -47,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"megatron-det {command}: {error}", file=sys.stderr)
         return UNUSABLE
+    except ProcessFailure as failure:
+        print(f"megatron-det {command}: {failure.mistake or failure}", file=sys.stderr)
+        return UNUSABLE if failure.mistake else DIFFERS
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

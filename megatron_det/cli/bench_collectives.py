@@ -5,7 +5,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from megatron_det.cli.output import count_of, print_json, print_table
+from megatron_det.cli.output import print_json, print_table
+from megatron_det.integrations.flags import count
+from megatron_det.text import count_of
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int64": "int64"}
@@ -39,11 +41,11 @@ def main(argv: Sequence[str]) -> int:
     )
     add("--sizes", type=_sizes, default="1KiB,1MiB,32MiB", help="each rank's input (default: %(default)s)")
     add("--dtype", choices=_DTYPES, default="fp32")
-    add("--samples", type=int, default=18, metavar="N", help="timings of each method (default: %(default)s)")
+    add(
+        "--samples", type=count, default=18, metavar="N", help="timings of each method (default: %(default)s)"
+    )
     add("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args(argv)
-    if args.samples < 1:
-        parser.error(f"--samples is {args.samples}. Give 1 or more.")
 
     from megatron_det.launch.launcher import is_one_rank_of_a_job, run_job
 

@@ -3,19 +3,18 @@
 import argparse
 import dataclasses
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_det.bench import jobs, nsight, plan
 from megatron_det.bench.summary import DEFAULT_LIMIT, SHORTEST_STEP, Row, summarise
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import count_of, print_json, print_table
+from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.integrations.flags import add_nproc, count, whole
 from megatron_det.launch import launcher
-from megatron_det.launch.processes import ProcessFailure
+from megatron_det.text import count_of
 
 _LONGEST_NAME = 80
 
@@ -79,11 +78,7 @@ def main(argv: Sequence[str]) -> int:
 
     run_dir = plan.parse_overrides(overrides).run_dir
     chosen, device = _plan(args, overrides)
-    try:
-        samples = jobs.run(chosen, run_dir)
-    except ProcessFailure as failure:
-        print(f"megatron-det bench step: {failure}", file=sys.stderr)
-        return DIFFERS
+    samples = jobs.run(chosen, run_dir)
     if samples is None:
         return HOLDS
     recipes = {

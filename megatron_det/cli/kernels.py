@@ -9,21 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import count_of, print_json, print_table
+from megatron_det.cli.output import print_json, print_table
 from megatron_det.compat import probes, stack
 from megatron_det.errors import InputError
+from megatron_det.integrations.flags import count, number
 from megatron_det.kernels import check, installed, manifest, records
 from megatron_det.kernels.entry import Entry, Mode, Status
 from megatron_det.kernels.families import FAMILIES
-
-
-def _at_least(least: int) -> Any:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text} is less than {least}")
-        return int(text)
-
-    return number
+from megatron_det.text import count_of
 
 
 def main(argv: Sequence[str]) -> int:
@@ -65,16 +58,16 @@ def main(argv: Sequence[str]) -> int:
     add(
         "--interpret", action="store_true", help="run the Triton cases on the CPU, under Triton's interpreter"
     )
-    add("--runs", type=_at_least(2), default=4, metavar="N", help="runs of each case (4)")
+    add("--runs", type=number(int, 2), default=4, metavar="N", help="runs of each case (4)")
     add(
         "--jobs",
-        type=_at_least(1),
+        type=count,
         default=1,
         metavar="N",
         help="worker processes, which share one device (1)",
     )
-    add("--timeout", type=_at_least(1), default=300, metavar="S", help="seconds for one case (300)")
-    add("--time-limit", type=_at_least(1), default=float("inf"), metavar="S", help="then skip what is left")
+    add("--timeout", type=count, default=300, metavar="S", help="seconds for one case (300)")
+    add("--time-limit", type=count, default=float("inf"), metavar="S", help="then skip what is left")
     args = parser.parse_args(argv)
     return args.function(args)
 

@@ -18,6 +18,7 @@ from megatron_det.collectives.settings import Settings
 from megatron_det.collectives.transports import Transport
 from megatron_det.collectives.work import CollectiveError, Done, Several
 from megatron_det.errors import DeterminismError
+from megatron_det.text import name_ranks
 
 #: Takes the inputs and outputs, contiguous and on the transport's device, and returns when they are written.
 Body = Callable[[list[Tensor], list[Tensor]], None]
@@ -171,12 +172,12 @@ class Communicator:
     def _headline(self, entry: Entry) -> str:
         return (
             f"On rank {self.ranks[self.rank]}, {entry.call} at {format_site(entry.site)} "
-            f"(number {entry.sequence} in the group of {diagnosis.name_ranks(self.ranks)})"
+            f"(number {entry.sequence} in the group of {name_ranks(self.ranks)})"
         )
 
     def close(self, *, abort: bool = False) -> None:
         if abort and self.is_connected:
-            self.failure = self.failure or f"The group of {diagnosis.name_ranks(self.ranks)} was aborted."
+            self.failure = self.failure or f"The group of {name_ranks(self.ranks)} was aborted."
             self.transport.native.abort()
         elif not abort:
             self.engine.close()
@@ -186,7 +187,7 @@ class Communicator:
             with contextlib.suppress(dist.DistError):
                 self.store.delete_key("settings")
         monitor.forget(self)
-        self.failure = self.failure or f"The group of {diagnosis.name_ranks(self.ranks)} was destroyed."
+        self.failure = self.failure or f"The group of {name_ranks(self.ranks)} was destroyed."
         if not abort:
             vars(self).pop("transport", None)
 

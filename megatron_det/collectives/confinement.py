@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
 
-from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.log import call_site, format_site
 from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.torch import native_calls
 from megatron_det.errors import InputError
+from megatron_det.text import name_ranks
 
 # On native gloo, our sums are made of messages with such tags. Each is stopped whole, at its first message.
 _FIRST_TAG_OF_A_SUM = 1 << 30

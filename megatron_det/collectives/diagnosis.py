@@ -2,14 +2,14 @@
 
 import collections
 import hashlib
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_det.collectives.log import Entry, format_site
+from megatron_det.text import name_ranks
 
 #: What a rank's monitor publishes: `groups` maps a name to its `ranks`, `collectives` count and `entries`;
 #: `now` is where the main thread is; `failure` is the diagnosis that it has already raised, if any.
@@ -17,17 +17,6 @@ Report = Mapping[str, Any]
 
 _DIGEST_BYTES, _CALL_BYTES = 16, 512
 _MOST_LINES = 8
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-5, 8`."""
-    ordered, runs = sorted(ranks), []
-    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
-        runs += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else list(map(str, run))
-    if len(runs) > 16:
-        runs[15:-1] = ["..."]
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(runs)}"
 
 
 def encode_call(entry: Entry) -> Tensor:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from megatron_det.collectives import diagnosis, scratch
 from megatron_det.collectives.log import Entry, Log, call_site, format_site
 from megatron_det.compat.torch import c10d
+from megatron_det.text import name_ranks
 
 _POLL_SECONDS = 1.0
 #: How long a rank may take to answer before it is called dead.
@@ -141,7 +142,7 @@ class _Monitor:
             main = sys._current_frames().get(threading.main_thread().ident or 0)
             groups = {
                 owner.name: {
-                    "ranks": diagnosis.name_ranks(owner.ranks),
+                    "ranks": name_ranks(owner.ranks),
                     "collectives": owner.log.collectives,
                     "entries": [entry.as_json() for entry in owner.log.entries.copy()],
                 }

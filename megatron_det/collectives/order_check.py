@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.collectives import functional
-from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.group import is_fixed_order
 from megatron_det.numerics.ordered_sum import revealing_data, same_bits
+from megatron_det.text import name_ranks
 
 # The data repeats with a prime period, so that no rank builds every rank's whole message, and a shard that
 # lands in the wrong place still shows.

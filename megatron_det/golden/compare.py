@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.golden.sources import is_loss
 from megatron_det.golden.values import STATE, Metrics, Series, as_sample
-from megatron_det.numerics.ulp import same_bits, ulp_distance
-from megatron_det.records.compare import Difference, describe_steps, is_measurement
+from megatron_det.numerics.ulp import same_bits, to_float32, ulp_distance
+from megatron_det.records.compare import Difference, describe_steps, in_order, is_measurement
 from megatron_det.records.run import FORMAT_VERSION, Value
+from megatron_det.text import printable
 
 BITS, FLOAT32, DECIMALS, APPROXIMATE = "bit-exact", "float32", "five-decimals", "approximate"
 # From the strongest to the weakest.
@@ -21,7 +21,6 @@ _PHRASES = {
     DECIMALS: 'at five decimals, not bit for bit, because a file lacks "value_precision": "full"',
     APPROXIMATE: "approximately, not bit for bit",
 }
-_ORDER = {"grad-norm": 1, "num-zeros": 2, "params-norm": 3, STATE: 4}
 
 
 def tolerance(metric: str) -> float:
@@ -64,7 +63,7 @@ class MetricResult:
         """Of rounded values, whose float64 bits mean nothing."""
         first = self.differences[0]
         if isinstance(first.a, float) and isinstance(first.b, float):
-            return ulp_distance(_narrow(first.a), _narrow(first.b))
+            return ulp_distance(to_float32(first.a), to_float32(first.b))
         return first.distance
 
     def __str__(self) -> str:
@@ -124,15 +123,14 @@ class GoldenComparison:
 
     def __str__(self) -> str:
         lines = [self.verdict, *(f"  {result}" for result in self.results), *self.notes]
-        # A file may come from anywhere, and must not drive the terminal.
-        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+        return printable(lines)
 
 
 def compare_golden(
     golden: Metrics, actual: Metrics, *, metrics: Sequence[str] | None = None, approximate: bool = False
 ) -> GoldenComparison:
     """Hold `actual` to every sample of `golden`, or of its `metrics`. Nothing to compare is an `InputError`."""
-    names = sorted(set(metrics or golden.series), key=lambda name: (_ORDER.get(name, 0), name))
+    names = in_order(set(metrics or golden.series))
     notes = [*golden.notes, *actual.notes]
     notes += [f"{m.source} {m.unfinished_because}." for m in (golden, actual) if m.unfinished_because]
     results, skipped = [], {name: "time or memory" for name in names if is_measurement(name)}
@@ -214,7 +212,7 @@ def _mismatch(
     if isinstance(a, str) or isinstance(b, str):
         return None if a == b else (a, b)
     if precision == FLOAT32:
-        a, b = as_sample(name, _narrow(a)), as_sample(name, _narrow(b))
+        a, b = as_sample(name, to_float32(a)), as_sample(name, to_float32(b))
     if same_bits(a, b):
         return None
     if precision == APPROXIMATE and math.isfinite(a) and abs(a - b) <= tolerance(name) * abs(a):
@@ -222,15 +220,8 @@ def _mismatch(
     if precision == DECIMALS:
         # Megatron-LM rounds what TensorBoard has already narrowed, which shows in a count above 2**24.
         left, right = (
-            {round(value, 5), round(value if side.rounded else _narrow(value), 5)}
+            {round(value, 5), round(value if side.rounded else to_float32(value), 5)}
             for side, value in zip(sides, (a, b), strict=True)
         )
         return None if left & right else (round(a, 5), round(b, 5))
     return a, b
-
-
-def _narrow(value: float) -> float:
-    try:
-        return struct.unpack("<f", struct.pack("<f", float(value)))[0]
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf

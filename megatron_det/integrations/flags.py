@@ -10,7 +10,7 @@ from megatron_det.guarantee import add_determinism_args
 from megatron_det.invariance.batches import DEFAULT_GRID
 
 
-def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         value = kind(text)
         if not low <= value < high:
@@ -21,8 +21,8 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
     return parse
 
 
-count, whole = _number(int, 1), _number(int, 0)
-amount, fraction = _number(float, 0), _number(float, 0, 1)
+count, whole = number(int, 1), number(int, 0)
+amount, fraction = number(float, 0), number(float, 0, 1)
 
 
 def _step_span(text: str) -> tuple[int, int | None]:

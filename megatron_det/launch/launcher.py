@@ -10,7 +10,7 @@ from megatron_det.compat import stack
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import jitter
 from megatron_det.launch.local_ranks import start_ranks
-from megatron_det.launch.processes import Output, ProcessFailure, run_command
+from megatron_det.launch.processes import Output, run_command
 
 #: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
 SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
@@ -90,14 +90,8 @@ def run_job(
     if not stack.gpu_in_use():
         # Import once, then fork. CUDA does not survive a fork, so with a GPU each rank starts afresh.
         stack.preload()
-    try:
-        method = "spawn" if stack.gpu_in_use() else "fork"
-        return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))
-    except ProcessFailure as failure:
-        if failure.mistake is not None:
-            raise InputError(failure.mistake) from None
-        print(f"megatron-det: {failure}", file=sys.stderr)
-        return 1
+    method = "spawn" if stack.gpu_in_use() else "fork"
+    return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))
 
 
 def adopt_slurm_variables() -> None:

@@ -216,7 +216,7 @@ def _serve(connection: Connection) -> None:
                 function, args = pickle.loads(call)
                 outcome = pickle.dumps((None, None, function(*args)))
             except BaseException as error:
-                mistake = str(error) if isinstance(error, InputError) else None
+                mistake = str(error) if isinstance(error, InputError) else getattr(error, "mistake", None)
                 outcome = pickle.dumps((traceback.format_exc(), mistake, None))
             with contextlib.suppress(OSError):
                 sys.stdout.flush()

@@ -23,11 +23,11 @@ def same_bits(a: float, b: float) -> bool:
     return a != a and b != b
 
 
-def is_float32(value: float) -> bool:
+def to_float32(value: float) -> float:
     try:
-        return struct.unpack("<f", struct.pack("<f", value))[0] == value
-    except (OverflowError, struct.error):
-        return False
+        return struct.unpack("<f", struct.pack("<f", float(value)))[0]
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
 
 
 def ulp_distance(a: float, b: float) -> Distance | None:
@@ -39,7 +39,7 @@ def ulp_distance(a: float, b: float) -> Distance | None:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return Distance(abs(a - b), "integer")
-    code, width = ("<f", "float32") if is_float32(a) and is_float32(b) else ("<d", "float64")
+    code, width = ("<f", "float32") if (to_float32(a), to_float32(b)) == (a, b) else ("<d", "float64")
     return Distance(abs(_rank(a, code) - _rank(b, code)), width)
 
 

@@ -10,6 +10,7 @@ from megatron_det.errors import InputError
 from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
 from megatron_det.records import fingerprint
 from megatron_det.records.run import FORMAT_VERSION, Line, Run, Value
+from megatron_det.text import printable
 
 # The order in which a step computes them. Other metrics come after the loss.
 _ORDER = {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, "state": 5}
@@ -46,7 +47,7 @@ def line_differences(step: int, a: Line, b: Line) -> Iterator[Difference]:
     """The metrics that both lines have, with other bits, in the order in which a step computes them."""
     if a == b and 0 not in a.values():
         return
-    for metric in _in_order(a.keys() & b.keys()):
+    for metric in in_order(a.keys() & b.keys()):
         x, y = a[metric], b[metric]
         same = x == y if isinstance(x, str) or isinstance(y, str) else same_bits(x, y)
         if not same and not is_measurement(metric):
@@ -162,8 +163,7 @@ class Comparison:
                 lines.append(f"{title}, {self.a.path} against {self.b.path}:")
             for name, (a, b) in entries.items():
                 lines.append(f"  {name}: {fingerprint.show(a)} against {fingerprint.show(b)}")
-        # A record may come from anywhere, and must not drive the terminal.
-        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+        return printable(lines)
 
 
 def compare_runs(a: Run, b: Run) -> Comparison:
@@ -186,7 +186,7 @@ def compare_runs(a: Run, b: Run) -> Comparison:
         differing_steps += bool(found)
         for difference in found:
             firsts.setdefault(difference.metric, difference)
-    metrics = [metric for metric in _in_order(shared) if not is_measurement(metric)]
+    metrics = [metric for metric in in_order(shared) if not is_measurement(metric)]
     if not metrics:
         raise InputError(
             f"{a.path} and {b.path} have no metric in common at any step. Record the same metrics in both."
@@ -199,7 +199,7 @@ def compare_runs(a: Run, b: Run) -> Comparison:
         b,
         steps,
         metrics,
-        _in_order(seen.difference(metrics)),
+        in_order(seen.difference(metrics)),
         list(firsts.values()),
         differing_steps,
         fingerprint.differences(*map(_settings, launches)),
@@ -217,7 +217,7 @@ def _span(steps: list[int]) -> dict[str, int]:
     return {"first": steps[0], "last": steps[-1], "count": len(steps)}
 
 
-def _in_order(metrics: Iterable[str]) -> list[str]:
+def in_order(metrics: Iterable[str]) -> list[str]:
     return sorted(metrics, key=lambda metric: (_ORDER.get(metric, 1), metric))
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.shards import Shard, replica_scope
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import digest_pieces, label, signature
+from megatron_det.text import name_ranks
 
 _LISTED = 3
 

@@ -11,6 +11,7 @@ from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules.environment import numerics_environment
 from megatron_det.rules.variables import triton_caches_autotuning
+from megatron_det.text import name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -98,7 +99,7 @@ def find_problems(by_rank: Mapping[int, tuple[Settings, Sequence[str]]]) -> list
         for violation in violations:
             offenders[violation].append(rank)
     problems = [
-        text if len(ranks) == len(by_rank) else f"On {_name(ranks)}, {text}"
+        text if len(ranks) == len(by_rank) else f"On {name_ranks(ranks)}, {text}"
         for text, ranks in offenders.items()
     ]
     for name in sorted({name for settings, _ in by_rank.values() for name in settings}):
@@ -107,18 +108,13 @@ def find_problems(by_rank: Mapping[int, tuple[Settings, Sequence[str]]]) -> list
             holders["unset" if settings.get(name) is None else repr(settings[name])].append(rank)
         (usual, majority), *others = sorted(holders.items(), key=lambda item: -len(item[1]))
         if others:
-            odd = ", ".join(f"{value} on {_name(ranks)}" for value, ranks in others)
+            odd = ", ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in others)
             problems.append(
-                f"Ranks differ: {name} is {odd}, but {usual} on {_name(majority)}. The bits would depend "
+                f"Ranks differ: {name} is {odd}, but {usual} on {name_ranks(majority)}. The bits would depend "
                 "on which rank runs where. Launch every rank with the same setting."
             )
     return problems
 
 
 def _absent(ranks: list[int]) -> str:
-    return f"Settings did not arrive from {_name(ranks)} in time. Every rank must make this call."
-
-
-def _name(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"Settings did not arrive from {name_ranks(ranks)} in time. Every rank must make this call."

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.parameters import GlobalParameter, Model, global_modules
@@ -15,6 +14,7 @@ from megatron_det.compat.megatron.shards import Shard
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
 from megatron_det.errors import InputError
+from megatron_det.text import name_ranks
 from megatron_det.trace.calls import Calls, Site
 from megatron_det.trace.format import Kind, Label, TraceWriter
 from megatron_det.trace.log import NO_MICROBATCH, EventLog

@@ -17,6 +17,7 @@ from megatron_det.golden.values import STATE, Metrics, load_golden, write_golden
 from megatron_det.records.compare import is_measurement
 from megatron_det.testing.cases.launcher import Launcher
 from megatron_det.testing.cases.training import Plan, Trained, TrainingFailed
+from megatron_det.text import printable
 
 FAILED, REFUSED, NO_GOLDENS, UPDATED, UNCHANGED = "failed", "refused", "no-goldens", "updated", "unchanged"
 
@@ -50,7 +51,7 @@ class Outcome:
         where = f" ({self.ranks} rank{'s' * (self.ranks != 1)}, {self.platform})" if self.platform else ""
         verdict = self.verdict if self.passed else self.verdict.upper()
         lines = [f"{self.case}: {verdict}{where}", *(f"  {line}" for line in self.lines)]
-        return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+        return printable(lines)
 
 
 class Runner:

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_det import register_backends
-from megatron_det.collectives.diagnosis import name_ranks
 from megatron_det.collectives.log import Call, Entry
 from megatron_det.collectives.settings import CHECK_VARIABLE, SCRATCH_VARIABLE
 from megatron_det.compat import stack
 from megatron_det.testing import run_on_ranks
+from megatron_det.text import name_ranks
 
 from . import strict
 from .reference import by_scenario, error_of, run_each

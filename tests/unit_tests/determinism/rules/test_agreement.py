@@ -91,4 +91,4 @@ def test_a_rank_that_never_calls_is_named_and_nobody_hangs(ranks):
 
 def test_the_message_stays_short_on_thousands_of_ranks():
     [problem] = find_problems({rank: ({"X": "1"} if rank != 77 else {}, []) for rank in range(4096)})
-    assert "X is unset on rank 77, but '1' on ranks 0, 1, 2, 3, 4, 5, 6, 7 and 4087 more." in problem
+    assert "X is unset on rank 77, but '1' on ranks 0-76, 78-4095." in problem
