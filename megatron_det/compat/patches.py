@@ -1,6 +1,6 @@
 """Attribute patches that can be undone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Self
 
 _ABSENT = object()
@@ -10,7 +10,7 @@ class Patches:
     """A set of replaced attributes. `undo` restores them, last first; so does leaving a `with` block."""
 
     def __init__(self) -> None:
-        self._undoers: list[Callable[[], None]] = []
+        self._undoers: list[Callable[[], object]] = []
 
     def set(self, owner: object, name: str, value: Any) -> None:
         # vars(), not getattr: an inherited attribute is restored by deleting ours.
@@ -18,6 +18,13 @@ class Patches:
         setattr(owner, name, value)
         self._undoers.append(
             lambda: delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
+        )
+
+    def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
+        previous = mapping.get(key, _ABSENT)
+        mapping[key] = value
+        self._undoers.append(
+            lambda: mapping.pop(key, None) if previous is _ABSENT else mapping.update({key: previous})
         )
 
     def keep(self, handle: Any) -> None:

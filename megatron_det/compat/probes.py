@@ -42,6 +42,11 @@ def transformer_engine_version() -> str | None:
     return _version("transformer_engine", "pytorch")
 
 
+def engine_suits_the_stand_ins() -> bool:
+    """Compiled functions take their arguments by position, so no probe tells whether those are the same."""
+    return (transformer_engine_version() or "").startswith("2.21.")
+
+
 def apex_version() -> str | None:
     """NVIDIA Apex's version. The PyPI package of that name is unrelated, and does not count."""
     return _version("apex", "multi_tensor_apply")

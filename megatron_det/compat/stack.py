@@ -7,6 +7,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from megatron_det.compat import probes
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 
@@ -24,6 +25,11 @@ def gpu_in_use() -> bool:
     return torch.cuda.device_count() > 0
 
 
+def uses_stand_ins() -> bool:
+    """Whether Transformer Engine runs here over torch versions of its kernels."""
+    return not gpu_in_use() and probes.engine_suits_the_stand_ins()
+
+
 def device() -> "torch.device":
     """Where this rank computes."""
     import torch
@@ -36,6 +42,7 @@ def prepare() -> None:
     if _patches:
         return
     from megatron_det.compat.cpu import devices, megatron_core
+    from megatron_det.compat.cpu.engine import loader
     from megatron_det.compat.megatron import faults
 
     try:
@@ -45,6 +52,7 @@ def prepare() -> None:
 
             devices.install(_patches)
             megatron_core.run_fusions_eagerly(_patches)
+            loader.install(_patches)
         with warnings.catch_warnings():
             # Pages of warnings about absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")

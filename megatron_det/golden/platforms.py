@@ -22,6 +22,8 @@ def platform_key(fingerprint: Mapping[str, Any]) -> str:
         device = f"{fingerprint.get('cpu')} {fingerprint.get('instruction_set')}"
     else:
         device, versions["te"] = fingerprint["device"], "transformer_engine"
+    if fingerprint.get("kernels") == "stand-ins":
+        versions["te-stand-ins"] = "transformer_engine"
     parts = [device]
     for label, name in versions.items():
         if minor := re.match(r"[0-9]+\.[0-9]+", str(fingerprint.get(name))):

@@ -20,7 +20,7 @@ def take() -> dict[str, Any]:
 
     from megatron_det.compat import probes
     from megatron_det.compat.cpu import portable_cpu
-    from megatron_det.compat.stack import gpu_in_use
+    from megatron_det.compat.stack import gpu_in_use, uses_stand_ins
     from megatron_det.rules.environment import numerics_environment
 
     found: dict[str, Any] = {
@@ -41,6 +41,8 @@ def take() -> dict[str, Any]:
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "environment": numerics_environment(),
     }
+    if uses_stand_ins():
+        found["kernels"] = "stand-ins"
     if gpu_in_use():
         found["gpu"] = {
             "runtime": torch.version.hip or torch.version.cuda,

@@ -25,10 +25,13 @@ def _config(kind: Any, args: argparse.Namespace, **settings: Any) -> Any:
 
 def choose_implementation(args: argparse.Namespace) -> None:
     """Settle, in `args`, whether Transformer Engine runs."""
-    usable = stack.gpu_in_use() and importlib.util.find_spec("transformer_engine") is not None
+    usable = stack.uses_stand_ins() or (
+        stack.gpu_in_use() and importlib.util.find_spec("transformer_engine") is not None
+    )
     if args.transformer_impl == "transformer_engine" and not usable:
         raise InputError(
-            "--transformer-impl transformer_engine needs a GPU and the `te` extra. Pass --transformer-impl local."
+            "--transformer-impl transformer_engine needs the `te` extra, or `te-cpu` without a GPU. "
+            "Install it, or pass --transformer-impl local."
         )
     te = usable and args.transformer_impl != "local"
     args.transformer_impl = "transformer_engine" if te else "local"
@@ -44,7 +47,7 @@ def transformer_config(args: argparse.Namespace) -> Any:
         "--moe-router-fusion": args.moe_router_fusion,
     }
     if not te and (flags := [flag for flag, used in needs_te.items() if used]):
-        raise InputError(f"{' and '.join(flags)} needs Transformer Engine on a GPU. Drop it.")
+        raise InputError(f"{' and '.join(flags)} needs Transformer Engine. Drop it.")
     if args.tp_comm_overlap:
         raise InputError("The built-in trainer has no --tp-comm-overlap. Drop it.")
     dtype = torch.bfloat16 if args.bf16 else torch.float32

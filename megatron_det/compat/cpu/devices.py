@@ -41,9 +41,26 @@ def install(patches: Patches) -> None:
     _answer_device_queries(patches)
 
 
-def called_from_megatron(depth: int = 2) -> bool:
-    """Whether the caller of the function that asks is Megatron's code."""
-    return sys._getframe(depth).f_globals.get("__name__", "").startswith("megatron.")
+def called_from(packages: str | tuple[str, ...]) -> bool:
+    """Whether the caller of the function that asks is in a module whose name starts so."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(packages)
+
+
+def answer(patches: Patches, query: str, value: Any, callers: str | tuple[str, ...]) -> None:
+    """Have a function of torch.cuda return `value` to those callers. One wrapper serves all: they cannot nest."""
+    current = getattr(torch.cuda, query)
+    real, answers = getattr(current, "answers", (current, []))
+    answers = [*answers, (callers, value)]
+
+    @functools.wraps(real)
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        for packages, found in answers:
+            if called_from(packages):
+                return found
+        return real(*args, **kwargs)
+
+    vars(ask)["answers"] = real, answers
+    patches.set(torch.cuda, query, ask)
 
 
 def _is_cuda(device: object) -> bool:
@@ -98,7 +115,7 @@ def _map_devices(patches: Patches) -> None:
 
     def tensor_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = real_type(self, *args, **kwargs)
-        if isinstance(result, str) and called_from_megatron():
+        if isinstance(result, str) and called_from("megatron."):
             return result.replace("torch.", "torch.cuda.")
         return result
 
@@ -127,7 +144,7 @@ def _map_random_state(patches: Patches) -> None:
     lazy_call = torch.cuda._lazy_call
 
     def call_now(callback: Callable[[], Any], **kwargs: Any) -> Any:
-        return callback() if called_from_megatron() else lazy_call(callback, **kwargs)
+        return callback() if called_from("megatron.") else lazy_call(callback, **kwargs)
 
     patches.set(torch.cuda, "_lazy_call", call_now)
 
@@ -137,7 +154,7 @@ def _map_random_state(patches: Patches) -> None:
     @functools.wraps(create_loader)
     def with_own_generator(self: Any, *args: Any, **kwargs: Any) -> None:
         create_loader(self, *args, **kwargs)
-        if self.generator is None and called_from_megatron():
+        if self.generator is None and called_from("megatron."):
             self.generator = torch.Generator().manual_seed(torch.initial_seed())
 
     patches.set(torch.utils.data.DataLoader, "__init__", with_own_generator)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_det.compat.cpu import devices
 from megatron_det.compat.megatron import faults
 from megatron_det.compat.patches import Patches
 
@@ -25,7 +26,7 @@ def run_fusions_eagerly(patches: Patches) -> None:
     def compile_unless_megatron(model: Any = None, **options: Any) -> Any:
         if model is None:
             return functools.partial(compile_unless_megatron, **options)
-        if inspect.isfunction(model) and model.__module__.startswith("megatron."):
+        if inspect.isfunction(model) and model.__module__.startswith(("megatron.", "transformer_engine.")):
             return model
         return real_compile(model, **options)
 
@@ -88,3 +89,17 @@ def _scale_fsdp_gradients_first(patches: Patches) -> None:
         return op
 
     patches.set(buffers, "gradient_reduce_preprocessing", scale_first_on_gloo)
+
+
+def pretend_a_gpu(patches: Patches) -> None:
+    """Without a GPU, `megatron.training.initialize` refuses to start, and skips the groups and seeds."""
+    devices.answer(patches, "is_available", True, "megatron.training.initialize")
+    devices.answer(patches, "device_count", 1, "megatron.training.initialize")
+    # An architecture on which Megatron asks for no particular CUDA_DEVICE_MAX_CONNECTIONS.
+    chip = types.SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
+    devices.answer(patches, "get_device_properties", chip, "megatron.training")
+    devices.answer(patches, "mem_get_info", (0, 0), "megatron.")
+    counters = ("reserved_bytes.all.current", "allocated_bytes.all.current", "allocated_bytes.all.peak")
+    devices.answer(
+        patches, "memory_stats", dict.fromkeys((*counters, "allocation.all.current"), 0), "megatron."
+    )

@@ -13,7 +13,6 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from megatron_det.compat import stack
@@ -66,7 +65,9 @@ def load(patches: Patches) -> None:
     _use_built_helpers(patches)
     _know_our_backends(patches)
     if not stack.gpu_in_use():
-        _pretend_a_gpu(patches)
+        from megatron_det.compat.cpu import megatron_core
+
+        megatron_core.pretend_a_gpu(patches)
 
 
 def hook(patches: Patches, name: str, around: Hook) -> None:
@@ -119,30 +120,6 @@ def _know_our_backends(patches: Patches) -> None:
         return stack.device() if "det_" in dist.get_backend() else get_device(local_rank)
 
     patches.set(handler, "get_device", device)
-
-
-def _pretend_a_gpu(patches: Patches) -> None:
-    """Part of the CPU layer. Without a GPU, `initialize` refuses to start, and skips the groups and seeds."""
-    import torch
-
-    def to_megatron(name: str, answer: Any, prefix: str) -> None:
-        real = getattr(torch.cuda, name)
-
-        @functools.wraps(real)
-        def ask(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            return answer if caller.startswith(prefix) else real(*args, **kwargs)
-
-        patches.set(torch.cuda, name, ask)
-
-    to_megatron("is_available", True, "megatron.training.initialize")
-    to_megatron("device_count", 1, "megatron.training.initialize")
-    # An architecture on which Megatron asks for no particular CUDA_DEVICE_MAX_CONNECTIONS.
-    chip = SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
-    to_megatron("get_device_properties", chip, "megatron.training")
-    to_megatron("mem_get_info", (0, 0), "megatron.")
-    counters = ("reserved_bytes.all.current", "allocated_bytes.all.current", "allocated_bytes.all.peak")
-    to_megatron("memory_stats", dict.fromkeys((*counters, "allocation.all.current"), 0), "megatron.")
 
 
 def choose_backend(

@@ -42,10 +42,10 @@ def interpret(patches: Patches) -> None:
     import torch
     from triton.runtime import autotuner, interpreter  # noqa: F401
 
-    from megatron_det.compat.cpu.devices import called_from_megatron
+    from megatron_det.compat.cpu.devices import called_from
 
     assert os.environ.get("TRITON_INTERPRET") == "1"
-    patches.set(torch.Tensor, "is_cuda", property(lambda self: called_from_megatron()))
+    patches.set(torch.Tensor, "is_cuda", property(lambda self: called_from("megatron.")))
     patches.set(torch.cuda, "device", lambda device: contextlib.nullcontext())
     patches.set(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     properties = type("Properties", (), {"multi_processor_count": 4, "major": 9, "minor": 0})

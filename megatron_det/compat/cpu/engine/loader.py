@@ -1,0 +1,95 @@
+"""Importing Transformer Engine over the stand-ins. It applies to version 2.21, whose calls they follow."""
+
+import importlib
+import importlib.util
+import multiprocessing.spawn
+import os
+import sys
+import types
+import warnings
+from typing import Any
+
+import torch
+
+from megatron_det.compat import probes
+from megatron_det.compat.cpu import devices
+from megatron_det.compat.cpu.engine import attention, gemm, multi_tensor, norms  # noqa: F401  (they fill `tex`)
+from megatron_det.compat.cpu.engine.extension import tex
+from megatron_det.compat.patches import Patches
+from megatron_det.errors import InputError
+
+_PACKAGE = "transformer_engine"
+_CALLERS = (_PACKAGE, "megatron.core.extensions")
+
+
+def install(patches: Patches) -> None:
+    """Call it before Megatron is imported. The imports cannot be undone, but the patches can."""
+    if not probes.engine_suits_the_stand_ins():
+        if probes.transformer_engine_version():
+            # Megatron would give its optimizer to that version's kernels, even with --transformer-impl local.
+            patches.set_item(sys.modules, _PACKAGE, None)
+        return
+    hopper = types.SimpleNamespace(name="CPU", major=9, minor=0, multi_processor_count=132, total_memory=0)
+    devices.answer(patches, "get_device_properties", hopper, _CALLERS)
+    devices.answer(patches, "get_device_capability", (9, 0), _CALLERS)
+    is_cuda: Any = torch._C.TensorBase.is_cuda
+    patches.set(
+        torch.Tensor, "is_cuda", property(lambda self: devices.called_from(_PACKAGE) or is_cuda.__get__(self))
+    )
+    patches.set_item(sys.modules, tex.__name__, tex)
+    if _PACKAGE not in sys.modules:
+        _import()
+    elif sys.modules[f"{_PACKAGE}.pytorch.constants"].tex is not tex:
+        raise InputError(
+            "Transformer Engine was imported with its own kernels, and there is no GPU. "
+            "Call megatron_det.attach() before importing it."
+        )
+    # Only now: on import it would look for a GPU's attention packages.
+    devices.answer(patches, "is_available", True, f"{_PACKAGE}.pytorch.module")
+    _prepare_spawned_processes(patches)
+
+
+def _import() -> None:
+    spec: Any = importlib.util.find_spec(_PACKAGE)
+    package = importlib.util.module_from_spec(spec)
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        patches.set_item(os.environ, "NVTE_PROJECT_BUILDING", "1")  # so that it loads no library
+        patches.set_item(sys.modules, f"{_PACKAGE}.jax", None)
+        # The package's own code comes last: it would load the compiled extension, and hide any error.
+        sys.modules[_PACKAGE] = package
+        try:
+            patches.set(
+                importlib.import_module(f"{_PACKAGE}.common"),
+                "load_framework_extension",
+                lambda framework: None,
+            )
+            importlib.import_module(f"{_PACKAGE}.pytorch")
+            spec.loader.exec_module(package)
+        except ModuleNotFoundError as error:
+            del sys.modules[_PACKAGE]
+            raise InputError(
+                f"Transformer Engine cannot be imported: {error}. Install the te-cpu extra, which has what it needs."
+            ) from error
+
+
+class _Preparation:
+    """Unpickling it prepares the process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _prepare, (sys.path,)
+
+
+def _prepare(path: list[str]) -> None:
+    sys.path[:] = path
+    importlib.import_module("megatron_det.compat.stack").prepare()
+
+
+def _prepare_spawned_processes(patches: Patches) -> None:
+    """Saving a checkpoint spawns a process, which imports the script again, and with it Transformer Engine."""
+    get_data = multiprocessing.spawn.get_preparation_data
+    patches.set(
+        multiprocessing.spawn,
+        "get_preparation_data",
+        lambda name: {**get_data(name), __name__: _Preparation()},
+    )

@@ -1,0 +1,63 @@
+"""Adam and the other operations on lists of tensors.
+
+Each element's result is made of single IEEE operations, so it does not depend on where a shard is cut.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_det.compat.cpu.engine.extension import tex
+from megatron_det.compat.cpu.engine.operands import widened
+
+Lists = Sequence[Sequence[Tensor]]
+
+
+@tex.provides
+def multi_tensor_scale(chunk_size: int, overflow: Tensor, lists: Lists, scale: float | Tensor) -> None:
+    for source, target in zip(*lists, strict=True):
+        values = widened(source)
+        if not values.isfinite().all():
+            overflow.fill_(1)
+        target.data.copy_(values * scale)
+
+
+@tex.provides
+def multi_tensor_scale_tensor(chunk_size: int, overflow: Tensor, lists: Lists, scale: Tensor) -> None:
+    multi_tensor_scale(chunk_size, overflow, lists, scale.float().reshape(()))
+
+
+@tex.provides
+def multi_tensor_l2norm(
+    chunk_size: int, overflow: Tensor, lists: Lists, per_tensor: bool | None = False
+) -> tuple[Tensor, Tensor]:
+    squares = torch.stack([widened(tensor).square().sum() for tensor in lists[0]])
+    return squares.sum().sqrt().view(1), squares.sqrt() if per_tensor else squares.new_empty(0)
+
+
+@tex.provides
+def multi_tensor_adam(
+    chunk_size: int,
+    overflow: Tensor,
+    lists: Lists,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int,
+    decoupled: int,
+    bias_correction: int,
+    weight_decay: float,
+) -> None:
+    """The lists are gradients, parameters, both moments, and optionally master weights."""
+    first, second = (1 - beta**step if bias_correction else 1.0 for beta in (beta1, beta2))
+    for gradient, parameter, moment, square, *master in zip(*lists, strict=True):
+        g, p = widened(gradient), widened(master[0] if master else parameter)
+        if not decoupled:
+            g = g + p * weight_decay
+        m, v = widened(moment) * beta1 + g * (1 - beta1), widened(square) * beta2 + g * g * (1 - beta2)
+        update = m / first / ((v / second).sqrt() + eps)
+        p = p - (update + p * weight_decay if decoupled else update) * lr
+        for target, values in ((moment, m), (square, v), *((each, p) for each in (parameter, *master))):
+            target.data.copy_(values)

@@ -1,0 +1,26 @@
+"""How every stand-in reads its inputs and delivers its result. The arithmetic between is in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_det.compat.cpu.engine.extension import missing
+
+
+def widened(operand: Any, *, columnwise: bool = False) -> Tensor:
+    """The values in float32. `columnwise` picks that copy of a quantized tensor. Never write to the result."""
+    if hasattr(operand, "dequantize") and type(operand) not in (Tensor, torch.nn.Parameter):
+        missing("dequantize")
+    return operand.detach().float()
+
+
+def delivered(values: Tensor, dtype: torch.dtype, quantizer: Any = None, out: Any = None) -> Any:
+    """`values`, which must be the caller's own, rounded once: to `dtype`, by `quantizer`, or into `out`."""
+    if quantizer is not None:
+        missing("quantize")
+    if out is None:
+        # Not a view: Megatron's pipeline frees an output's memory, and asserts that it is the owner.
+        return values.to(dtype, memory_format=torch.contiguous_format, copy=values._is_view())
+    out.data.copy_(values.view(out.shape))  # as with a kernel, autograd does not see the write
+    return out
