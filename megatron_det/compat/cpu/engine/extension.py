@@ -70,9 +70,15 @@ class Extension(types.ModuleType):
 
     def provides(self, function: F) -> F:
         """A decorator for the stand-in of the compiled function of the same name."""
-        setattr(self, function.__name__, function)
-        self.__all__.append(function.__name__)
-        return function
+        return self.provides_as(function.__name__)(function)
+
+    def provides_as(self, name: str) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            setattr(self, name, function)
+            self.__all__.append(name)
+            return function
+
+        return register
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

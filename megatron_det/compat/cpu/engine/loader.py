@@ -13,7 +13,7 @@ import torch
 
 from megatron_det.compat import probes
 from megatron_det.compat.cpu import devices
-from megatron_det.compat.cpu.engine import attention, gemm, multi_tensor, norms  # noqa: F401  (they fill `tex`)
+from megatron_det.compat.cpu.engine import apex, attention, gemm, multi_tensor, norms, rope, softmax  # noqa: F401  (they fill `tex`)
 from megatron_det.compat.cpu.engine.extension import tex
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
@@ -36,7 +36,8 @@ def install(patches: Patches) -> None:
     patches.set(
         torch.Tensor, "is_cuda", property(lambda self: devices.called_from(_PACKAGE) or is_cuda.__get__(self))
     )
-    patches.set_item(sys.modules, tex.__name__, tex)
+    for module in (tex, *apex.MODULES):
+        patches.set_item(sys.modules, module.__name__, module)
     if _PACKAGE not in sys.modules:
         _import()
     elif sys.modules[f"{_PACKAGE}.pytorch.constants"].tex is not tex:
