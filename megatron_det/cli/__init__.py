@@ -15,6 +15,7 @@ HOLDS, DIFFERS, UNUSABLE = 0, 1, 2
 _COMMANDS = {
     "pretrain": "train a GPT with the built-in trainer",
     "run": "run your own pretrain script, with our flags added to its own",
+    "check": "say what each guarantee makes of a job, without starting it",
     "verify": "launch a run twice, independently, and compare every bit",
     "diff": "show the first place where two runs differ",
     "golden": "record golden values, or compare a run with them",

@@ -99,10 +99,12 @@ def _takes(source: Path | None, function: str, parameter: str) -> bool:
 def fused_aux_loss_is_deterministic() -> bool:
     """Whether Transformer Engine's fused MoE loss can be asked for a fixed order, and Megatron asks."""
     kernel = _package_file("transformer_engine", "pytorch/router.py")
+    return _takes(kernel, "fused_moe_aux_loss", "deterministic") and megatron_orders_fused_aux_loss()
+
+
+def megatron_orders_fused_aux_loss() -> bool:
     caller = _package_file("megatron.core", "transformer/moe/moe_utils.py")
-    return _takes(kernel, "fused_moe_aux_loss", "deterministic") and _takes(
-        caller, "switch_load_balancing_loss_func", "deterministic"
-    )
+    return _takes(caller, "switch_load_balancing_loss_func", "deterministic")
 
 
 @functools.cache

@@ -14,6 +14,7 @@ REGULAR, RESUME = "regular", "ckpt-resume"
 # The first is Megatron-LM's spelling.
 OPT_OUTS = ("NON_DETERMINSTIC_RESULTS", "NON_DETERMINISTIC_RESULTS", "NVTE_ALLOW_NONDETERMINISTIC_ALGO")
 RANKS = "GPUS_PER_NODE"
+DEFAULT_RANKS = 8  # Megatron-LM's, with which its golden values were recorded
 
 _KEYS = (
     *("ENV_VARS", "MODEL_ARGS", "MODEL_ARGS_2", "BASE_MODEL_ARGS", "METRICS", "GOLDEN_VALUES"),
@@ -41,6 +42,7 @@ class Case:
     golden_name: str
     """The folder of its golden values. Cases that name the same one must give the same bits."""
     notes: tuple[str, ...]
+    file: str = FILE
 
     @property
     def name(self) -> str:
@@ -48,18 +50,28 @@ class Case:
 
     @property
     def path(self) -> Path:
-        return self.folder / FILE
+        return self.folder / self.file
+
+    def count_ranks(self, text: str) -> int:
+        if not re.fullmatch(r"[1-9][0-9]{0,3}", text):
+            raise InputError(f"{self.path}: {RANKS} is {text!r}. Give the number of ranks.")
+        return int(text)
 
     def expand(
-        self, variables: Mapping[str, str], *, resumed: bool = False
+        self, variables: Mapping[str, str], *, resumed: bool = False, placeholders: bool = False
     ) -> tuple[dict[str, str], Arguments]:
-        """`ENV_VARS` and the flags, with each `${VAR}` filled in. No value passes through a shell."""
+        """`ENV_VARS` and the flags, with each `${VAR}` filled in. No value passes through a shell.
+
+        With `placeholders`, one that cannot be filled in stays as `${VAR}`.
+        """
         known, unset = dict(variables), dict[str, None]()
 
         def lookup(match: re.Match[str]) -> str:
+            name = match[2] or match[3]
+            if placeholders and not match[1] and name not in known:
+                return f"${{{name}}}" if name else match[0]
             if match[4]:
                 raise InputError(f"{self.path}: ${match[4]} is shell syntax. Write ${{NAME}}, or $$ for a $.")
-            name = match[2] or match[3]
             if name and name not in known:
                 unset[name] = None
             return match[1] or known.get(name, "")
@@ -105,9 +117,7 @@ def find_cases(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def load_case(folder: str | os.PathLike[str]) -> Case:
-    folder = Path(os.path.abspath(folder))
-    path = folder / FILE
+def _load(path: Path) -> tuple[dict[str, Any], list[str]]:
     try:
         from megatron_det.golden import plain_yaml
     except ImportError:
@@ -116,6 +126,30 @@ def load_case(folder: str | os.PathLike[str]) -> Case:
     if not document or not isinstance(document, dict):
         state = "is not a mapping" if document else "is empty"
         raise InputError(f"{path} {state}. A case needs MODEL_ARGS.")
+    return document, notes
+
+
+def load_training(path: Path) -> Case | str:
+    """A case's first launch, whatever else the file asks of a test runner, or else why it has none."""
+    document, notes = _load(path)
+    if (mode := document.get("MODE", "pretraining")) != "pretraining":
+        return f"has MODE {mode}, and is not a training config."
+    given = document.get("MODEL_ARGS", "absent")
+    if not given or (isinstance(given, dict) and not any(key.startswith("-") for key in given)):
+        return "has no flags under MODEL_ARGS."
+    try:
+        environment, model_args = _environment(document.get("ENV_VARS") or {}), _flags(document, "MODEL_ARGS")
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
+    if others := [key for key in document if re.fullmatch(r"MODEL_ARGS_\d+|BEFORE_SCRIPT", key)]:
+        notes.append(f"{', '.join(others)} was not judged.")
+    return Case(path.parent, environment, model_args, None, None, path.parent.name, tuple(notes), path.name)
+
+
+def load_case(folder: str | os.PathLike[str]) -> Case:
+    folder = Path(os.path.abspath(folder))
+    path = folder / FILE
+    document, notes = _load(path)
     if problems := _unsupported(document):
         raise InputError(f"{path}: {' '.join(problems)}")
     try:

@@ -13,6 +13,32 @@ from megatron_det.invariance import batches
 _Call = Callable[[], Any]
 
 
+def check_parsed(args: Any) -> None:
+    """Refuse a batch that the ranks cannot share, before Megatron's own validation says less about it."""
+    if not args.global_batch_size:
+        raise DeterminismError(
+            "Megatron's default batch size depends on the number of ranks. Pass --global-batch-size."
+        )
+    model_size = (
+        args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
+    )
+    if (
+        args.micro_batch_size
+        and args.global_batch_size % args.micro_batch_size == args.world_size % model_size == 0
+    ):
+        microbatches = args.global_batch_size // args.micro_batch_size
+        batches.check_data_parallel_size(args.world_size // model_size, microbatches, multiple=1)
+
+
+def check_validated(args: Any) -> None:
+    """Refuse what `LayoutInvariance` would, before the model is built."""
+    batches.check_grid(args.gradient_grid or 0)
+    if getattr(args, "virtual_pipeline_model_parallel_size", None) and hasattr(args, "data_parallel_size"):
+        microbatches = args.global_batch_size // (args.micro_batch_size or 1)
+        stages = args.pipeline_model_parallel_size
+        batches.check_data_parallel_size(args.data_parallel_size, microbatches, multiple=stages)
+
+
 class InvariantScript:
     """Each public method is a hook around the function of that name in `megatron.training`."""
 
@@ -27,24 +53,13 @@ class InvariantScript:
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self._args = given["args"]
-        if not args.global_batch_size:
-            raise DeterminismError(
-                "Megatron's default batch size depends on the number of ranks. Pass --global-batch-size."
-            )
-        model_size = (
-            args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
-        )
-        if (
-            args.micro_batch_size
-            and args.global_batch_size % args.micro_batch_size == args.world_size % model_size == 0
-        ):
-            microbatches = args.global_batch_size // args.micro_batch_size
-            batches.check_data_parallel_size(args.world_size // model_size, microbatches, multiple=1)
+        check_parsed(args)
         result = call()
         if folders := checkpoint_folder.of_a_script(args, args.load, getattr(args, "ckpt_step", None)):
             checkpoint_metadata.adopt_grid(checkpoint_metadata.read(folders[0]), args)
         if args.gradient_grid is None:
             args.gradient_grid = batches.DEFAULT_GRID
+        check_validated(args)
         return result
 
     def setup_model_and_optimizer(self, call: _Call, given: dict[str, Any]) -> Any:

@@ -56,6 +56,15 @@ def detach() -> None:
         _attached = None
 
 
+def take_guarantee(given: dict[str, Any]) -> Guarantee:
+    """What the arguments of a call to `validate_args` ask for, the script's defaults included."""
+    defaults = argparse.Namespace(**(given.get("defaults") or {}))
+    guarantee = max(Guarantee.of(given["args"]), Guarantee.of(defaults))
+    # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
+    given["args"].deterministic_mode = False
+    return guarantee
+
+
 def _started_by_us() -> bool:
     return multiprocessing.parent_process() is not None
 
@@ -93,12 +102,8 @@ class _Attachment:
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self.args = given["args"]
-        # The script's defaults may ask for the mode too.
-        defaults = argparse.Namespace(**(given.get("defaults") or {}))
-        guarantee = max(self.settings.guarantee, Guarantee.of(args), Guarantee.of(defaults))
+        guarantee = max(self.settings.guarantee, take_guarantee(given))
         self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
-        # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
-        args.deterministic_mode = False
         result = call()
         vars(args).update(vars(self.flags), **vars(guarantee.as_args()))
         if stack.gpu_in_use() and _started_by_us() and launcher.ranks_outnumber_gpus():

@@ -157,6 +157,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return build_parser().parse_args(argv)
 
 
+def settle_implementation(args: argparse.Namespace, *, engine_usable: bool) -> None:
+    """Fill in the settings whose defaults depend on whether Transformer Engine can run."""
+    te = engine_usable and args.transformer_impl != "local"
+    args.transformer_impl = "transformer_engine" if te else "local"
+    args.gradient_accumulation_fusion = te and args.gradient_accumulation_fusion is not False
+
+
 def layout_of(args: argparse.Namespace, world_size: int) -> Layout:
     return Layout(
         world_size=world_size,

@@ -12,6 +12,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron import parameters
 from megatron_det.errors import InputError
 from megatron_det.numerics.seeds import derive_seed
+from megatron_det.trainer import arguments
 
 
 def _config(kind: Any, args: argparse.Namespace, **settings: Any) -> Any:
@@ -33,9 +34,7 @@ def choose_implementation(args: argparse.Namespace) -> None:
             "--transformer-impl transformer_engine needs the `te` extra, or `te-cpu` without a GPU. "
             "Install it, or pass --transformer-impl local."
         )
-    te = usable and args.transformer_impl != "local"
-    args.transformer_impl = "transformer_engine" if te else "local"
-    args.gradient_accumulation_fusion = te and args.gradient_accumulation_fusion is not False
+    arguments.settle_implementation(args, engine_usable=usable)
 
 
 def transformer_config(args: argparse.Namespace) -> Any:

@@ -70,9 +70,9 @@ def load(patches: Patches) -> None:
         megatron_core.pretend_a_gpu(patches)
 
 
-def hook(patches: Patches, name: str, around: Hook) -> None:
-    """Wrap one of `_HOOKS`, in its own module and wherever it has been imported by name."""
-    original = getattr(_module(_HOOKS[name][0]), name)
+def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None) -> None:
+    """Wrap one of `_HOOKS`, or a function of `module`, there and wherever it has been imported by name."""
+    original = getattr(_module(module or _HOOKS[name][0]), name)
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -80,9 +80,9 @@ def hook(patches: Patches, name: str, around: Hook) -> None:
         call = signature.bind(*args, **kwargs)
         return around(lambda: original(*call.args, **call.kwargs), call.arguments)
 
-    for module in list(sys.modules.values()):
-        if inspect.ismodule(module) and vars(module).get(name) is original:
-            patches.set(module, name, hooked)
+    for loaded in list(sys.modules.values()):
+        if inspect.ismodule(loaded) and vars(loaded).get(name) is original:
+            patches.set(loaded, name, hooked)
 
 
 def _use_built_helpers(patches: Patches) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import os
-import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +19,6 @@ from megatron_det.records.run import load_run
 from megatron_det.testing.cases.launcher import Launcher
 from megatron_det.trainer import arguments
 
-_DEFAULT_RANKS = "8"  # Megatron-LM's, with which its golden values were recorded
 _LOG_LINES = 25
 
 
@@ -76,11 +74,12 @@ class Plan:
                 )
         flags |= {flag: [str(path)] for flag, path in outputs.items() if flag in flags}
         ranks = str(
-            nproc or environment.get(case_file.RANKS) or os.environ.get(case_file.RANKS) or _DEFAULT_RANKS
+            nproc
+            or environment.get(case_file.RANKS)
+            or os.environ.get(case_file.RANKS)
+            or case_file.DEFAULT_RANKS
         )
-        if not re.fullmatch(r"[1-9][0-9]{0,3}", ranks):
-            raise InputError(f"{case.path}: {case_file.RANKS} is {ranks!r}. Give the number of ranks.")
-        return cls(case, folder, int(ranks), environment, flags)
+        return cls(case, folder, case.count_ranks(ranks), environment, flags)
 
     @property
     def flags(self) -> list[str]:

@@ -1,0 +1,137 @@
+"""`megatron-det check`: what each guarantee says of a job, with no rank started and no GPU."""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_det.cli import HOLDS, UNUSABLE
+from megatron_det.cli.output import print_json, print_table
+from megatron_det.errors import InputError
+from megatron_det.golden import case_file
+from megatron_det.integrations.flags import add_record_args, count
+from megatron_det.testing import job_verdicts, jobs
+from megatron_det.testing.job_verdicts import GUARANTEES, NOT_CHECKED, Checked
+from megatron_det.text import count_of, printable
+
+FORMAT_VERSION = 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det check",
+        usage="%(prog)s [--nproc N] [--json] [SCRIPT] [CASE...] FLAGS",
+        description="Say what each guarantee makes of a job, and what to change, without a GPU and without "
+        "starting it. A CASE is a YAML file with MODEL_ARGS, or a folder of cases. FLAGS are the script's and ours. "
+        "Without a script they are the built-in trainer's if it has them all, and otherwise Megatron's.",
+        epilog="The exit status is 2 if the guarantee that the flags ask for is refused.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--nproc",
+        type=count,
+        metavar="N",
+        help="the job's ranks, on all nodes (default: the fewest that fit)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_record_args(parser)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    flags, rest = parser.parse_known_args(argv)
+    if not argv:
+        parser.error("give a script, a case or flags")
+    ranks, as_json = vars(flags).pop("nproc"), vars(flags).pop("json")
+    paths = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+    script, cases = _script_and_cases(paths)
+    job = jobs.Job(script=script, flags=flags, argv=rest[len(paths) :], ranks=ranks)
+
+    checked = [] if cases else [job_verdicts.check(job)]
+    skipped, unusable = dict[str, str](), dict[str, str]()
+    for path in cases:
+        try:
+            case = case_file.load_training(path)
+            if isinstance(case, str):
+                skipped[str(path)] = case
+            else:
+                checked.append(job_verdicts.check(job.of_case(case)))
+        except InputError as error:
+            unusable[str(path)] = str(error) if str(path) in str(error) else f"{path}: {error}"
+    if not checked:
+        raise InputError("\n".join([*unusable.values(), *(f"{path} {why}" for path, why in skipped.items())]))
+
+    if as_json:
+        report = {"jobs": list(map(_as_json, checked)), "skipped": skipped, "unusable": unusable}
+        print_json({"format_version": FORMAT_VERSION, **report, "not_checked": NOT_CHECKED})
+    else:
+        _print(checked, skipped)
+    for message in unusable.values():
+        print(printable([f"megatron-det check: {message}"]), file=sys.stderr)
+    return UNUSABLE if unusable or any(one.refused for one in checked) else HOLDS
+
+
+def _script_and_cases(paths: list[str]) -> tuple[str | None, list[Path]]:
+    script, cases = None, list[Path]()
+    for index, path in enumerate(paths):
+        if os.path.isdir(path):
+            cases += [folder / case_file.FILE for folder in case_file.find_cases([path])]
+        elif not os.path.isfile(path):
+            raise InputError(f"There is no script or case {path}. Check the path.")
+        elif path.endswith((".yaml", ".yml")):
+            cases.append(Path(os.path.abspath(path)))
+        elif index == 0:
+            script = path
+        else:
+            raise InputError(f"{path} is not a YAML file or a folder. Give one script, before the cases.")
+    return script, list(dict.fromkeys(cases))
+
+
+def _as_json(one: Checked) -> dict[str, Any]:
+    return {
+        "case": one.job.case and str(one.job.case),
+        "read_by": one.settings.read_by,
+        "ranks": one.settings.ranks,
+        "asked": one.settings.asked.label,
+        "guarantees": {
+            guarantee.label: {"accepted": answer.accepted, **dataclasses.asdict(answer)}
+            for guarantee, answer in one.answers.items()
+        },
+        "notes": list(one.settings.notes),
+    }
+
+
+def _describe(one: Checked) -> Iterator[str]:
+    settings = one.settings
+    ranks = count_of(settings.ranks, "rank") + ("" if one.job.ranks else " (assumed; pass --nproc)")
+    yield f"{one.job.case or 'The job'}, read by {settings.read_by}, on {ranks}"
+    yield from (f"  note: {note}" for note in settings.notes)
+    for guarantee, answer in one.answers.items():
+        asked = " (asked for)" if guarantee == settings.asked else ""
+        yield f"{guarantee.flag}{asked}: {'accepted' if answer.accepted else 'refused'}"
+        yield from (f"  change the flags: {text}" for text in answer.flags.refusals)
+        yield from (f"  change the environment: {text}" for text in answer.environment.refusals)
+        yield from (f"  warning: {text}" for text in (*answer.flags.warnings, *answer.environment.warnings))
+
+
+def _print(checked: list[Checked], skipped: dict[str, str]) -> None:
+    for one in checked:
+        print(printable(_describe(one)), end="\n\n")
+    if skipped:
+        print(printable(f"Skipped: {path} {why}" for path, why in skipped.items()), end="\n\n")
+    print("Not checked here:", *NOT_CHECKED, sep="\n  ")
+    if len(checked) > 1:
+        print()
+        answers = {guarantee: [one.answers[guarantee] for one in checked] for guarantee in GUARANTEES}
+        print_table(
+            (f"of {len(checked)} cases", "accepted", "their environments aside"),
+            (
+                (guarantee.flag, sum(a.accepted for a in found), sum(not a.flags.refusals for a in found))
+                for guarantee, found in answers.items()
+            ),
+        )

@@ -1,0 +1,240 @@
+"""`megatron-det check`, in this process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_det import determinism
+from megatron_det.compat.megatron import command_lines
+from megatron_det.errors import InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.rules.features import FEATURES
+from megatron_det.trainer import arguments
+
+from .test_examples import HAS_TRAINING, SCRIPT, needs_training
+
+MODEL = """
+    --num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16
+    --micro-batch-size 2 --eval-iters 0
+""".split()  # noqa: SIM905
+BATCH = ["--global-batch-size", "16"]
+
+
+@pytest.fixture(autouse=True)
+def _clean_shell(monkeypatch, tmp_path):
+    for name in ("NCCL_ALGO", "GPUS_PER_NODE", "DATA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def check(command):
+    def run(*words):
+        status, printed = command("check", "--json", *words)
+        assert printed.startswith("{"), printed
+        return status, json.JSONDecoder().raw_decode(printed)[0]
+
+    return run
+
+
+def accepted(job):
+    return [answer["accepted"] for answer in job["guarantees"].values()]
+
+
+def refusals(job, part="flags"):
+    return " ".join(job["guarantees"]["layout-invariant"][part]["refusals"])
+
+
+def write_case(folder, flags, more=""):
+    folder.mkdir()
+    lines = "".join(
+        f"  {flag}: {' '.join(values) or 'true'}\n" for flag, *values in command_lines.by_flag(flags)
+    )
+    (folder / "model_config.yaml").write_text(f"{more}\nMODEL_ARGS:\n{lines}")
+
+
+@pytest.mark.parametrize(
+    ("asked", "status"), [([], 0), (["--deterministic-collectives"], 0), (["--layout-invariant"], 2)]
+)
+def test_the_status_follows_the_guarantee_that_is_asked_for(command, asked, status):
+    found, printed = command("check", "--num-experts", 4, "--expert-model-parallel-size", 2, *asked)
+    assert found == status
+    assert "built-in trainer, on 2 ranks" in printed
+    assert (printed.count(": accepted"), printed.count(": refused")) == (2, 1)
+    assert "Pass --expert-model-parallel-size 1" in printed
+
+
+@pytest.mark.parametrize(("nproc", "layout"), [(4, True), (3, False)])
+def test_the_ranks_must_share_the_batch(check, nproc, layout):
+    _, report = check(*MODEL, *BATCH, "--nproc", nproc)
+    assert accepted(report["jobs"][0]) == [True, True, layout]
+    assert layout or "sizes that work: 1, 2, 4, 8" in refusals(report["jobs"][0])
+
+
+def test_a_verdict_is_for_a_node_with_transformer_engine_and_leaves_no_trace(check, tmp_path):
+    before = dict(os.environ), list(sys.argv), determinism.guarantee_in_force()
+    paths = ["--save", "saves", "--load", "absent", "--data-path", "absent", "--run-dir", "record"]
+    more = ["--save-interval", 1, "--async-save", "--use-checkpoint-args", "--deterministic-mode"]
+    status, report = check(*MODEL, *paths, *more, "--num-experts", 2, "--moe-grouped-gemm", "--qk-clip")
+    job = report["jobs"][0]
+    assert (status, accepted(job)) == (0, [True, True, False])
+    assert "Pass --global-batch-size" in refusals(job)
+    assert not any("validation stops" in note for note in job["notes"])
+    assert (dict(os.environ), sys.argv, determinism.guarantee_in_force()) == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_job_that_megatron_rejects_still_gets_its_verdict(check):
+    _, report = check(
+        *MODEL, *BATCH, "--fp16", "--bf16", "--from-the-future", "--moe-megakernel-backend", "x"
+    )
+    job = report["jobs"][0]
+    assert accepted(job) == [True, False, False]
+    expected = ["--from-the-future", "validation stops"] if HAS_TRAINING else ["has no megatron.training"]
+    assert all(text in " ".join(job["notes"]) for text in expected)
+
+
+def test_each_case_of_a_folder_has_its_own_environment(check, command, tmp_path):
+    flags = [*MODEL, *BATCH, "--data-path", "${DATA_PATH}/text", "--seed", "${UNSET_SEED}"]
+    runner = "TEST_TYPE: release\nBEFORE_SCRIPT: touch ran\n"
+    write_case(
+        tmp_path / "a", flags, runner + "ENV_VARS:\n  NVTE_ALLOW_NONDETERMINISTIC_ALGO: 1\n  GPUS_PER_NODE: 2"
+    )
+    write_case(tmp_path / "b", flags)
+    write_case(tmp_path / "c", flags, "MODE: inference")
+    status, report = check(tmp_path)
+    first, second = report["jobs"]
+    assert (status, report["format_version"], len(report["skipped"])) == (0, 1, 1)
+    assert (first["ranks"], accepted(first), refusals(first)) == (2, [False] * 3, "")
+    assert "NVTE_ALLOW_NONDETERMINISTIC_ALGO=1" in refusals(first, "environment")
+    assert (second["ranks"], accepted(second)) == (8, [True] * 3)
+    assert not (tmp_path / "ran").exists()
+
+    status, printed = command("check", tmp_path, "--layout-invariant")
+    assert (status, printed.splitlines()[-1].split()) == (2, ["--layout-invariant", "1", "2"])
+
+    (tmp_path / "broken.yaml").write_text("MODEL_ARGS: [")
+    status, report = check(tmp_path / "broken.yaml", tmp_path / "b")
+    assert (status, len(report["jobs"]), len(report["unusable"])) == (2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent.py"], "no script or case"),
+        (["--num-layers", "3", "--pipeline-model-parallel-size", "2"], "must be a multiple"),
+        (["--num-layers", "many"], "--num-layers"),
+        ([*MODEL, "--context-parallel-size", "two"], "--context-parallel-size"),
+        ([*MODEL, "--tensor-model-parallel-size", "0"], "Give 1 or more"),
+        (["--trace"], "--run-dir"),
+    ],
+)
+def test_unusable_input_gets_its_cause(command, words, cause):
+    status, printed = command("check", *words)
+    assert status == 2
+    assert cause in printed
+    assert "accepted" not in printed
+
+
+@needs_training
+def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
+    status, report = check("--layout-invariant", SCRIPT, "--nproc", 4)
+    assert (
+        status,
+        accepted(report["jobs"][0]),
+    ) == (2, [True, True, False])
+    assert "cannot share 6" in refusals(report["jobs"][0])
+
+    (tmp_path / "own.py").write_text(
+        "import megatron_det\n"
+        "megatron_det.attach('--deterministic-collectives')\n"
+        "from megatron.training.arguments import parse_and_validate_args\n"
+        "def more(parser):\n"
+        "    parser.add_argument('--fast', dest='enable_cuda_graph', action='store_true')\n"
+        "    return parser\n"
+        "parse_and_validate_args(more)\n"
+        "open('trained', 'w')\n"
+    )
+    assert check("own.py", *MODEL, *BATCH)[0] == 0
+    status, report = check("own.py", *MODEL, *BATCH, "--fast")
+    assert (status, report["jobs"][0]["asked"]) == (2, Guarantee.COLLECTIVES.label)
+    assert "cuda_graph_impl=local" in refusals(report["jobs"][0])  # derived by validate_args
+    assert os.listdir() == ["own.py"]
+
+
+@needs_training
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("pass", "never gave its settings"),
+        ("import absent_package", "ModuleNotFoundError"),
+        ("import torch.distributed as d; d.init_process_group('gloo')", "starts its ranks"),
+    ],
+)
+def test_a_script_that_does_not_reach_validation_gets_no_verdict(command, tmp_path, source, cause):
+    (tmp_path / "other.py").write_text(source)
+    status, printed = command("check", "other.py")
+    assert status == 2
+    assert cause in printed
+
+
+@needs_training
+def test_a_flag_read_by_its_name_sets_what_megatrons_parser_sets():
+    import argparse
+
+    from megatron_det.compat import stack
+
+    stack.prepare()
+    from megatron.training.arguments import add_megatron_arguments
+
+    parser = add_megatron_arguments(argparse.ArgumentParser())
+    read = {name for feature in FEATURES for name in feature.when.reads}
+    misread = {
+        flag: action.dest
+        for flag, action in parser._option_string_actions.items()
+        if action.dest in read and action.dest not in command_lines.by_name([[flag]])
+    }
+    assert not misread, "add them to command_lines._STORED_AS"
+    assert {name: parser.get_default(name) for name in command_lines.DEFAULTS} == command_lines.DEFAULTS
+
+
+_WORDS = [
+    "--seed",
+    "--bf16",
+    "--normalization",
+    "--new",
+    "--no-new",
+    "--lr=1",
+    "3",
+    "-1",
+    "x",
+    "${X}",
+    "",
+    "--",
+]
+
+
+@given(st.lists(st.sampled_from(_WORDS), max_size=5))
+def test_any_words_are_read_or_refused(words):
+    notes = []
+    try:
+        args = command_lines.parse(arguments.build_parser(), words, notes)
+    except InputError:
+        return
+    assert args.bf16 == ("--bf16" in words)
+    assert any("--new" in note for note in notes) == ("--new" in words)
+
+
+def test_help_does_not_import_torch():
+    code = (
+        "import sys; sys.modules['torch'] = None; from megatron_det import cli; cli.main(['check', '--help'])"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert "--layout-invariant" in subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True
+    )
