@@ -14,6 +14,7 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.rules import agreement
 from megatron_det.rules.environment import check_environment
 from megatron_det.rules.features import check_features
+from megatron_det.rules.machine import has_gpu
 from megatron_det.rules.report import Finding, Report, Verdict
 
 if TYPE_CHECKING:
@@ -74,8 +75,11 @@ def apply_determinism_env(env: MutableMapping[str, str], guarantee: Guarantee = 
     env.update(report.defaults)
 
 
-def check(*configs: object, env: Mapping[str, str] | None = None) -> Report:
-    """What `enable_deterministic_mode` would find. It changes nothing, and does not import torch."""
+def check(*configs: object, env: Mapping[str, str] | None = None, gpu: bool | None = None) -> Report:
+    """What `enable_deterministic_mode` would find. It changes nothing, and does not import torch.
+
+    `gpu` says whether the job will run on GPUs. By default it does if this machine has one.
+    """
     for config in configs:
         if isinstance(config, dict | list | tuple | str | int):
             raise InputError(
@@ -86,9 +90,11 @@ def check(*configs: object, env: Mapping[str, str] | None = None) -> Report:
     stronger = (Guarantee.COLLECTIVES, Guarantee.LAYOUT)
     if not any(hasattr(config, level.attribute) for config in configs for level in stronger):
         guarantee = max(guarantee, guarantee_in_force())
+    env = os.environ if env is None else env
+    gpu = has_gpu(env) if gpu is None else gpu
     findings = [
-        *check_environment(os.environ if env is None else env, guarantee),
-        *check_features(configs, guarantee),
+        *check_environment(env, guarantee),
+        *check_features(configs, guarantee, gpu=gpu),
         *filter(None, map(_cannot_take_flag, configs)),
     ]
     return Report(guarantee, tuple(findings))

@@ -13,6 +13,10 @@ class Match(NamedTuple):
     value: Any
     owner: str
 
+    @property
+    def source(self) -> str:
+        return "arguments" if self.owner.endswith("Namespace") else self.owner
+
 
 @dataclass(frozen=True)
 class Condition:

@@ -21,7 +21,11 @@ from megatron_det.rules.report import Finding, Verdict
 
 
 class Status(enum.StrEnum):
-    SUPPORTED = "supported"
+    """What is known of a feature under one guarantee, from the most to the least."""
+
+    GPU = "ran on a GPU"
+    CPU = "repeats on a CPU"
+    STAND_INS = "repeats with stand-in kernels"
     UNVERIFIED = "not yet verified"
     REFUSED = "refused"
 
@@ -40,8 +44,8 @@ class Feature:
         return self.statuses[guarantee - Guarantee.MODE]
 
 
-def check_features(configs: Sequence[object], guarantee: Guarantee) -> list[Finding]:
-    """One finding for each feature that any of `configs` switches on."""
+def check_features(configs: Sequence[object], guarantee: Guarantee, *, gpu: bool = False) -> list[Finding]:
+    """One finding for each feature that any of `configs` switches on, for a job with or without a GPU."""
     findings = []
     for feature in FEATURES:
         if not (match := feature.when.find(configs)):
@@ -53,12 +57,17 @@ def check_features(configs: Sequence[object], guarantee: Guarantee) -> list[Find
         elif feature.status(guarantee) is Status.UNVERIFIED:
             verdict = Verdict.WARNING
             text = f"{guarantee.flag} is not yet verified with {feature.name}. Run `megatron-det verify`."
-        source = "arguments" if match.owner.endswith("Namespace") else match.owner
-        findings.append(Finding(match.name, str(match.value), source, verdict, text))
+        elif feature.status(guarantee) is Status.STAND_INS and gpu:
+            verdict = Verdict.WARNING
+            text = (
+                f"{guarantee.flag} has repeated with {feature.name} only on a CPU, with stand-in kernels. "
+                "The real kernels are not yet verified. Run `megatron-det verify`."
+            )
+        findings.append(Finding(match.name, str(match.value), match.source, verdict, text))
     return findings
 
 
-_S, _U, _R = Status.SUPPORTED, Status.UNVERIFIED, Status.REFUSED
+_G, _C, _K, _U, _R = Status.GPU, Status.CPU, Status.STAND_INS, Status.UNVERIFIED, Status.REFUSED
 
 
 def _layers(symbols: str) -> Condition:
@@ -73,19 +82,20 @@ _FUSED_AUX_LOSS = on("moe_router_aux_loss_fusion") | (
 )
 _ENGINE = machine_has(lambda: probes.transformer_engine_version())
 _ORDERED_AUX_LOSS = machine_has(lambda: probes.fused_aux_loss_is_deterministic())
+_CACHED = "Quantised weights are cached by a rank's first microbatch, and used by its others."
 
 # fmt: off
 FEATURES = (
-    Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_S, _S, _S)),
-    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_S, _S, _S)),
-    Feature("the distributed optimizer", on("use_distributed_optimizer"), (_S, _S, _S)),
+    Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_C, _G, _C)),
+    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_C, _G, _G)),
+    Feature("the distributed optimizer", on("use_distributed_optimizer"), (_C, _G, _C)),
     Feature("overlapped gradient and parameter sync", on("overlap_grad_reduce", "overlap_param_gather"),
-            (_S, _S, _S)),
-    Feature("bf16", on("bf16"), (_S, _S, _S)),
-    Feature("dropout", on("hidden_dropout", "attention_dropout"), (_S, _S, _S)),
-    Feature("activation recompute", on("recompute_granularity"), (_S, _S, _S)),
-    Feature("mixture of experts", _MOE, (_S, _S, _S)),
-    Feature("sequence parallelism", on("sequence_parallel"), (_S, _S, _S)),
+            (_C, _G, _C)),
+    Feature("bf16", on("bf16"), (_G, _G, _G)),
+    Feature("dropout", on("hidden_dropout", "attention_dropout"), (_C, _C, _C)),
+    Feature("activation recompute", on("recompute_granularity"), (_C, _C, _C)),
+    Feature("mixture of experts", _MOE, (_C, _G, _G)),
+    Feature("sequence parallelism", on("sequence_parallel"), (_C, _C, _C)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
             (_U, _U, _U)),
 
@@ -160,11 +170,11 @@ FEATURES = (
             on("delay_wgrad_compute", "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
                "overlap_dispatch_backward_with_experts_wgrad"),
             (_U, _U, _R), "They are computed outside their microbatch's backward pass.", "Turn it off."),
-    Feature("expert parallelism", above_one("expert_model_parallel_size"), (_S, _S, _R),
+    Feature("expert parallelism", above_one("expert_model_parallel_size"), (_C, _G, _R),
             "An expert's batch mixes the microbatches of several ranks.",
             "Pass --expert-model-parallel-size 1."),
     Feature("an expert tensor-parallel size of its own",
-            differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & _MOE, (_S, _S, _R),
+            differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & _MOE, (_C, _C, _R),
             "Experts then have other data-parallel groups than the rest of the model.",
             "Remove --expert-tensor-parallel-size."),
     Feature("context parallelism", above_one("context_parallel_size"), (_U, _U, _R),
@@ -182,20 +192,23 @@ FEATURES = (
             (_U, _U, _R), "Gradients are summed in two stages, within and between instances.",
             "Pass --num-distributed-optimizer-instances 1."),
     Feature("averaging in the collective", on("average_in_collective", "ddp_average_in_collective"),
-            (_S, _S, _R), "It divides by the data-parallel size.", "Remove --ddp-average-in-collective."),
+            (_C, _C, _R), "It divides by the data-parallel size.", "Remove --ddp-average-in-collective."),
     Feature("fp16", on("fp16"), (_U, _U, _R),
             "Its dynamic loss scale moves gradients off the fixed grid.", "Use --bf16."),
     Feature("FP8 with delayed scaling", on("fp8") & ~other_than("fp8_recipe", "delayed"), (_U, _U, _R),
             "Its scales come from the microbatches that a rank saw before.", "Train in bf16."),
-    Feature("other FP8 and FP4 recipes",
-            (on("fp8") & other_than("fp8_recipe", "delayed")) | on("fp4", "use_kitchen"), (_U, _U, _R),
-            "Cached quantised weights and stochastic rounding follow a rank's own microbatches.",
-            "Train in bf16."),
+    Feature("FP8 with tensorwise or blockwise scaling",
+            on("fp8") & one_of("fp8_recipe", "tensorwise", "blockwise"), (_U, _U, _R), _CACHED, "Train in bf16."),
+    Feature("MXFP8 and custom quantisation",
+            (on("fp8") & other_than("fp8_recipe", "delayed", "tensorwise", "blockwise")) | on("use_kitchen"),
+            (_U, _U, _R), _CACHED, "Train in bf16."),
+    Feature("NVFP4", on("fp4"), (_U, _U, _R),
+            "It rounds gradients stochastically, with numbers from the rank's own generator.", "Train in bf16."),
     Feature("a batch size that changes",
             on("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"),
             (_U, _U, _R), "Megatron fits the sizes to the data-parallel size.",
             "Use one --global-batch-size."),
-    Feature("per-token loss averaging", on("calculate_per_token_loss"), (_S, _S, _R),
+    Feature("per-token loss averaging", on("calculate_per_token_loss"), (_C, _C, _R),
             "It rescales the gradients on a path of its own.", "Remove --calculate-per-token-loss."),
     Feature("MoE balancing across microbatches",
             (one_of("moe_router_load_balancing_type", "global_aux_loss", "quantile_balancing")
@@ -239,7 +252,7 @@ FEATURES = (
     Feature("checkpoints tied to a layout",
             (other_than("ckpt_format", "torch_dist")
              | (off("dist_ckpt_optim_fully_reshardable") & on("use_distributed_optimizer"))) & on("save"),
-            (_S, _S, _R), "They cannot be resumed under another pipeline size or optimizer sharding.",
+            (_C, _C, _R), "They cannot be resumed under another pipeline size or optimizer sharding.",
             "Pass --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable."),
 )
 # fmt: on

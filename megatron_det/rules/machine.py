@@ -1,9 +1,10 @@
 """The facts about a machine on which a verdict can depend."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from megatron_det.compat import probes
+from megatron_det.compat import probes, stack
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Machine:
         rocm = probes.torch_is_rocm()
         chips = _visible(probes.rocm_chips(), env) if rocm else probes.cuda_chips()
         return cls(chips, rocm, _single_node(env, len(chips)))
+
+
+def has_gpu(env: Mapping[str, str]) -> bool:
+    """torch's answer if it has been imported, and otherwise the driver's."""
+    return stack.gpu_in_use() if "torch" in sys.modules else bool(Machine.detect(env).chips)
 
 
 def _visible(chips: tuple[str, ...], env: Mapping[str, str]) -> tuple[str, ...]:

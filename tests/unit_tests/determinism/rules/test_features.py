@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from megatron_det.compat import probes
+from megatron_det.compat import probes, stack
+from megatron_det.determinism import check
 from megatron_det.guarantee import Guarantee
+from megatron_det.rules import features
+from megatron_det.rules.conditions import on
 from megatron_det.rules.features import FEATURES, Status, check_features
+from megatron_det.rules.report import Verdict
 
 MODE, COLLECTIVES, LAYOUT = LEVELS = Guarantee.MODE, Guarantee.COLLECTIVES, Guarantee.LAYOUT
 ROOT = Path(__file__).parents[4]
@@ -53,6 +57,8 @@ REFUSED = [
     (LAYOUT, {"fp16": True}),
     (LAYOUT, {"fp8": "hybrid"}),
     (LAYOUT, {"fp8": "e4m3", "fp8_recipe": "mxfp8"}),
+    (LAYOUT, {"fp8": "e4m3", "fp8_recipe": "blockwise"}),
+    (LAYOUT, {"fp4": "e2m1"}),
     (LAYOUT, {"rampup_batch_size": [8, 8, 100]}),
     (LAYOUT, {"calculate_per_token_loss": True}),
     (LAYOUT, {"moe_router_load_balancing_type": ["aux_loss", "global_aux_loss"], **MOE}),
@@ -121,7 +127,9 @@ def test_every_row_that_refuses_has_a_case_a_reason_and_a_fix():
 
 def test_no_guarantee_promises_more_of_a_feature_than_a_weaker_one():
     for feature in FEATURES:
-        assert list(feature.statuses) == sorted(feature.statuses, key=list(Status).index), feature.name
+        # Where a test happened to run is no promise.
+        statuses = [Status.CPU if status is Status.GPU else status for status in feature.statuses]
+        assert statuses == sorted(statuses, key=list(Status).index), feature.name
 
 
 @pytest.mark.parametrize(
@@ -150,11 +158,25 @@ def test_a_feature_is_recognised_across_configs():
 
 
 def test_an_unverified_feature_warns_and_a_supported_one_does_not():
-    findings = check_features([Namespace(fp16=True, use_distributed_optimizer=True)], MODE)
+    findings = check_features([Namespace(qk_clip=True, use_distributed_optimizer=True)], MODE)
     assert {found.name: found.verdict for found in findings} == {
         "use_distributed_optimizer": "ok",
-        "fp16": "warning",
+        "qk_clip": "warning",
     }
+
+
+@pytest.mark.parametrize("status", [Status.GPU, Status.CPU, Status.STAND_INS, Status.UNVERIFIED])
+@pytest.mark.parametrize("gpu", [False, True])
+def test_what_repeated_only_with_stand_ins_warns_on_a_gpu_alone(monkeypatch, status, gpu):
+    monkeypatch.setattr(features, "FEATURES", [features.Feature("a kernel", on("fast"), (status,) * 3)])
+    monkeypatch.setattr(stack, "gpu_in_use", lambda: gpu)
+    monkeypatch.setattr(probes, "cuda_chips", lambda: ("sm_90",) * gpu)
+    warnings = check(Namespace(fast=True)).messages(Verdict.WARNING)
+    stand_ins = gpu and status is Status.STAND_INS
+    assert len(warnings) == (stand_ins or status is Status.UNVERIFIED)
+    assert any("stand-in kernels" in warning for warning in warnings) == stand_ins
+    elsewhere = check(Namespace(fast=True), gpu=not gpu).messages(Verdict.WARNING)
+    assert (elsewhere != warnings) == (status is Status.STAND_INS)
 
 
 def test_the_fused_aux_loss_is_accepted_exactly_where_megatron_can_ask_for_a_fixed_order(megatron, engine):
