@@ -13,7 +13,17 @@ import torch
 
 from megatron_det.compat import probes
 from megatron_det.compat.cpu import devices
-from megatron_det.compat.cpu.engine import apex, attention, gemm, multi_tensor, norms, rope, softmax  # noqa: F401  (they fill `tex`)
+from megatron_det.compat.cpu.engine import (  # noqa: F401  (they fill `tex`)
+    apex,
+    attention,
+    gemm,
+    multi_tensor,
+    norms,
+    quantization,
+    rope,
+    scaling,
+    softmax,
+)
 from megatron_det.compat.cpu.engine.extension import tex
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
@@ -47,6 +57,8 @@ def install(patches: Patches) -> None:
         )
     # Only now: on import it would look for a GPU's attention packages.
     devices.answer(patches, "is_available", True, f"{_PACKAGE}.pytorch.module")
+    # It would ask for torch's CUDA version, which a CPU build lacks and which decides nothing here.
+    patches.set(sys.modules[f"{_PACKAGE}.pytorch.quantization"], "_FP8_BLOCK_SCALING_SUPPORT", (True, ""))
     _prepare_spawned_processes(patches)
 
 
