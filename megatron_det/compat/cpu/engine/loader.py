@@ -15,7 +15,7 @@ from megatron_det.compat import probes
 from megatron_det.compat.cpu import devices
 from megatron_det.compat.cpu.engine import (  # noqa: F401  (they fill `tex`)
     apex,
-    attention,
+    attention_backends,
     gemm,
     multi_tensor,
     norms,
@@ -59,6 +59,7 @@ def install(patches: Patches) -> None:
     devices.answer(patches, "is_available", True, f"{_PACKAGE}.pytorch.module")
     # It would ask for torch's CUDA version, which a CPU build lacks and which decides nothing here.
     patches.set(sys.modules[f"{_PACKAGE}.pytorch.quantization"], "_FP8_BLOCK_SCALING_SUPPORT", (True, ""))
+    attention_backends.install(patches)
     _prepare_spawned_processes(patches)
 
 
