@@ -30,6 +30,15 @@ def uses_stand_ins() -> bool:
     return not gpu_in_use() and probes.engine_suits_the_stand_ins()
 
 
+def refuse_a_hidden_engine() -> None:
+    """For a job that asks for Transformer Engine. Without a GPU, a version that has no stand-ins is hidden."""
+    if (version := probes.transformer_engine_version()) and not gpu_in_use() and not uses_stand_ins():
+        raise InputError(
+            f"--transformer-impl transformer_engine: version {version} needs a GPU. "
+            "Install the `te-cpu` extra, whose version runs without one, or pass --transformer-impl local."
+        )
+
+
 def device() -> "torch.device":
     """Where this rank computes."""
     import torch

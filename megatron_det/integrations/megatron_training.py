@@ -104,6 +104,8 @@ class _Attachment:
         args = self.args = given["args"]
         guarantee = max(self.settings.guarantee, take_guarantee(given))
         self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
+        if getattr(args, "transformer_impl", None) == "transformer_engine":
+            stack.refuse_a_hidden_engine()
         result = call()
         vars(args).update(vars(self.flags), **vars(guarantee.as_args()))
         if stack.gpu_in_use() and _started_by_us() and launcher.ranks_outnumber_gpus():

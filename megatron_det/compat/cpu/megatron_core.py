@@ -98,6 +98,7 @@ def pretend_a_gpu(patches: Patches) -> None:
     # An architecture on which Megatron asks for no particular CUDA_DEVICE_MAX_CONNECTIONS.
     chip = types.SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
     devices.answer(patches, "get_device_properties", chip, "megatron.training")
+    devices.answer(patches, "get_device_capability", (chip.major, chip.minor), "megatron.training")
     devices.answer(patches, "mem_get_info", (0, 0), "megatron.")
     counters = ("reserved_bytes.all.current", "allocated_bytes.all.current", "allocated_bytes.all.peak")
     devices.answer(

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_det.compat.cpu.engine.activations import gelu_curve
 from megatron_det.compat.cpu.engine.extension import TORCH_DTYPES, missing, tex
 from megatron_det.compat.cpu.engine.operands import delivered, widened
 
@@ -45,9 +46,7 @@ def generic_gemm(
     alpha: float = 1.0,
     beta: float | None = None,
     **overlap: Any,
-) -> tuple[Any, Tensor | None, None, None]:
-    if gelu:
-        missing("generic_gemm with GELU")
+) -> tuple[Any, Tensor | None, Tensor | None, None]:
     if overlap.get("comm_overlap") is not None:
         missing("generic_gemm with communication overlap")
     product, bias_grad = _product(a, transa, b, transb, bias if grad else None, grad)
@@ -55,10 +54,15 @@ def generic_gemm(
         product.mul_(alpha)
     if not grad and bias is not None and bias.numel():
         product.add_(widened(bias))
+    dtype = a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype]
+    before_gelu = None
+    if gelu and grad:
+        product.mul_(gelu_curve(widened(gelu_in))[1].view(product.shape))
+    elif gelu:
+        before_gelu, product = delivered(product, dtype), gelu_curve(product)[0]
     if accumulate:
         product.add_(widened(out).view(product.shape) * (1.0 if beta is None else beta))
-    dtype = a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype]
-    return delivered(product, dtype, quantizer, out), bias_grad, None, None
+    return delivered(product, dtype, quantizer, out), bias_grad, before_gelu, None
 
 
 @tex.provides

@@ -14,15 +14,19 @@ import torch
 from megatron_det.compat import probes
 from megatron_det.compat.cpu import devices
 from megatron_det.compat.cpu.engine import (  # noqa: F401  (they fill `tex`)
+    activations,
     apex,
     attention_backends,
     gemm,
     multi_tensor,
     norms,
+    permutation,
     quantization,
     rope,
+    router,
     scaling,
     softmax,
+    triton_kernels,
 )
 from megatron_det.compat.cpu.engine.extension import tex
 from megatron_det.compat.patches import Patches
@@ -60,6 +64,12 @@ def install(patches: Patches) -> None:
     # It would ask for torch's CUDA version, which a CPU build lacks and which decides nothing here.
     patches.set(sys.modules[f"{_PACKAGE}.pytorch.quantization"], "_FP8_BLOCK_SCALING_SUPPORT", (True, ""))
     attention_backends.install(patches)
+    for name in permutation.launchers.__all__:
+        patches.set(sys.modules[permutation.launchers.__name__], name, getattr(permutation.launchers, name))
+    # Scratch memory for one kernel, which it would look up by CUDA device.
+    routers = importlib.import_module(f"{_PACKAGE}.pytorch.router")
+    patches.set(routers, "_get_moe_aux_loss_workspace", lambda device: None)
+    triton_kernels.install(patches)
     _prepare_spawned_processes(patches)
 
 

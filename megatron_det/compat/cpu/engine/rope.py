@@ -43,12 +43,18 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([-second, first], -1)
 
 
+def rotation(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, backward: bool) -> Tensor:
+    return x * cos + (
+        -_quarter_turn(x * sin, interleaved) if backward else _quarter_turn(x, interleaved) * sin
+    )
+
+
 def _rotated(x: Tensor, freqs: Tensor, at: Tensor, interleaved: bool, *, backward: bool = False) -> Tensor:
     table, width = widened(freqs)[:, 0], freqs.shape[-1]
     cos, sin = table.cos()[at], table.sin()[at]
     part, rest = widened(x).split([width, x.shape[-1] - width], -1)
-    turned = -_quarter_turn(part * sin, interleaved) if backward else _quarter_turn(part, interleaved) * sin
-    return delivered(torch.cat([part * cos + turned, rest], -1), x.dtype)
+    turned = rotation(part, cos, sin, interleaved=interleaved, backward=backward)
+    return delivered(torch.cat([turned, rest], -1), x.dtype)
 
 
 @tex.provides
