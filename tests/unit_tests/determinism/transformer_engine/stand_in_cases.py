@@ -18,11 +18,11 @@ CASES = {}
 BF16 = torch.bfloat16
 
 
-def case(*variants):
+def case(*variants, dtypes=(torch.float32, BF16)):
     """Each variant is a tuple of arguments after the dtype."""
 
     def register(function):
-        for dtype in (torch.float32, BF16):
+        for dtype in dtypes:
             for variant in variants or [()]:
                 name = "-".join([function.__name__, str(dtype)[6:], *map(str, variant)])
                 CASES[name] = dtype, functools.partial(function, dtype, *variant)
@@ -126,7 +126,7 @@ _PLAIN = {
     "silu": F.silu,
 }
 _GATED = zip(("geglu", "qgeglu", "reglu", "sreglu", "swiglu"), map(_gated, _PLAIN.values()), strict=True)
-_ACTIVATIONS = {**_PLAIN, **dict(_GATED), "glu": F.glu, "clampedswiglu": _clamped_swiglu}
+_ACTIVATIONS = {**_PLAIN, **dict(_GATED), "glu": _gated(torch.sigmoid), "clampedswiglu": _clamped_swiglu}
 
 
 @case(*zip(_ACTIVATIONS))
@@ -353,7 +353,7 @@ def adam(dtype, kind):
     )
 
 
-@case((0, 0, False), (0.9, 0.2, False), (0.9, 0, True))
+@case((0, 0, False), (0.9, 0.2, False), (0.9, 0, True), dtypes=[torch.float32])
 def sgd(dtype, momentum, dampening, nesterov):
     shared = {
         "lr": 0.3,
@@ -363,7 +363,7 @@ def sgd(dtype, momentum, dampening, nesterov):
         "nesterov": nesterov,
     }
     return _trained(
-        torch.float32, lambda p: te.optimizers.FusedSGD(p, **shared), lambda p: torch.optim.SGD(p, **shared)
+        dtype, lambda p: te.optimizers.FusedSGD(p, **shared), lambda p: torch.optim.SGD(p, **shared)
     )
 
 

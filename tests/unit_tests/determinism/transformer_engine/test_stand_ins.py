@@ -57,8 +57,8 @@ def _excess(dtype, case):
 
 
 def _spoiled(value):
-    """With its first tensor changed, or None if it has no tensor."""
-    if torch.is_tensor(value):
+    """With its first tensor changed, or None if it has no tensor. An overflow flag does not count."""
+    if torch.is_tensor(value) and (value.is_floating_point() or value.numel() > 1):
         return value.detach() * 1.5 + 0.25 if value.is_floating_point() else value.flip(0)
     if isinstance(value, types.SimpleNamespace):
         return types.SimpleNamespace(**{**vars(value), "COS": value.COS + 0.25})
@@ -160,7 +160,8 @@ def test_results_and_gradients_agree_with_float64(found):
 def test_every_stand_in_has_a_case_that_fails_when_its_input_is_spoiled(found):
     controls = found.accuracy[1]
     assert "transformer_engine_torch.generic_gemm" in controls
-    assert [name for name, excess in controls.items() if excess is None or excess <= 1] == []
+    untested = [name for name, excess in controls.items() if excess is None or excess <= 1]
+    assert not untested, "\n".join(untested)
 
 
 def test_an_activation_does_not_depend_on_the_position_of_an_element(found):
