@@ -100,6 +100,16 @@ def norm(dtype, kind, centered):
 
 
 @case()
+def rms_norm_linear(dtype):
+    layer = te.LayerNormLinear(8, 12, eps=0.01, params_dtype=dtype, normalization="RMSNorm")
+
+    def formula(x, layer_norm_weight, weight, bias):
+        return F.linear(F.rms_norm(x, [8], layer_norm_weight, eps=0.01), weight, bias)
+
+    return beside(layer, formula, normal(dtype, 5, 3, 8), module=layer)
+
+
+@case()
 def rms_norm_with_a_residual(dtype):
     layer = te.ops.Sequential(te.ops.MakeExtraOutput(), te.ops.RMSNorm(8, dtype=dtype, eps=0.01))
 

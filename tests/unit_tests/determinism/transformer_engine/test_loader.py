@@ -53,7 +53,9 @@ def _use_the_engine():
     with mock.patch.object(torch.version, "cuda", None):
         assert te.is_fp8_block_scaling_available()
     for name, (dtype, case) in CASES.items():
-        if dtype == torch.float32 and name.startswith(("linear", "permute", "sort", "router", "rotary_of_latent")):
+        if dtype == torch.float32 and name.startswith(
+            ("linear", "permute", "sort", "router", "rotary_of_latent")
+        ):
             case()
     with mock.patch.object(stack, "prepare") as prepare:
         data = multiprocessing.spawn.get_preparation_data("child")
@@ -64,6 +66,7 @@ def _use_the_engine():
 def _works_without(left_out):
     with Patches() as cpu, _AllBut(left_out) as patches:
         devices.install(cpu)
+        cpu.set(loader.attention_backends, "install", lambda patches: None)  # tested with attention
         loader.install(patches)
         try:
             _use_the_engine()
@@ -106,7 +109,9 @@ def _with_another_version():
 
 
 def _everything():
-    found = types.SimpleNamespace(triton=_error(_launch_a_kernel_with_no_stand_in), apex="apex" in sys.modules)
+    found = types.SimpleNamespace(
+        triton=_error(_launch_a_kernel_with_no_stand_in), apex="apex" in sys.modules
+    )
     stack.restore()
     _, found.patches = _works_without(None)
     found.needless = [name for name in found.patches if _works_without(name)[0]]

@@ -59,7 +59,7 @@ def _excess(dtype, case):
 def _spoiled(value):
     """With its first tensor changed, or None if it has no tensor. An overflow flag does not count."""
     if torch.is_tensor(value) and (value.is_floating_point() or value.numel() > 1):
-        return value.detach() * 1.5 + 0.25 if value.is_floating_point() else value.flip(0)
+        return value.detach().abs() * 1.5 + 0.25 if value.is_floating_point() else value.flip(0)
     if isinstance(value, types.SimpleNamespace):
         return types.SimpleNamespace(**{**vars(value), "COS": value.COS + 0.25})
     for index, item in enumerate(value if isinstance(value, list | tuple) else ()):
