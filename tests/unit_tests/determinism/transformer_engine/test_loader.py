@@ -43,7 +43,7 @@ class _AllBut(Patches):
 def _use_the_engine():
     import transformer_engine.pytorch as te
 
-    from .stand_in_cases import CASES
+    from .stand_in_moe_and_optimizer_cases import CASES
 
     for name in _MODULES:
         importlib.import_module(name)

@@ -1,6 +1,7 @@
 """The stand-ins agree with float64 formulas. Everything runs in one rank, so this process is not patched."""
 
 import inspect
+import sys
 import traceback
 import types
 
@@ -68,36 +69,38 @@ def _spoiled(value):
     return None
 
 
-def _wrap(patches, owner, name, before):
-    real = getattr(owner, name)
-
-    def call(*args, **kwargs):
-        values = before([*args, *kwargs.values()])
-        return real(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-    patches.set(owner, name, call)
-
-
 def _accuracy():
-    from .stand_in_cases import CASES
+    """Each case's error, and for each stand-in the error of the first case that calls it, with its input spoiled."""
+    from .stand_in_moe_and_optimizer_cases import CASES
 
-    excess, reached, controls = {}, {}, {}
-    stand_ins = list(_stand_ins())
+    excess, reached, controls, spoil = {}, {}, {}, None
+    importers = [
+        module for name, module in sys.modules.items() if name.startswith("transformer_engine.pytorch")
+    ]
+
+    def watched(key, real):
+        def call(*args, **kwargs):
+            reached.setdefault(key, current)
+            values = (_spoiled if key == spoil else list)([*args, *kwargs.values()])
+            return real(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+        return call
+
     with Patches() as patches:
-        for key in stand_ins:
-            _wrap(patches, *key, lambda values, key=key: reached.setdefault(key, current) and values)
+        for owner, name in list(_stand_ins()):
+            key = f"{owner.__name__}.{name}"
+            controls[key] = None
+            real = getattr(owner, name)
+            for module in {owner, *(module for module in importers if vars(module).get(name) is real)}:
+                patches.set(module, name, watched(key, real))
         for current, case in CASES.items():
             try:
                 excess[current] = _excess(*case)
             except Exception:
                 excess[current] = traceback.format_exc()
-    for owner, name in stand_ins:
-        found = None
-        if isinstance(excess.get(reached.get((owner, name))), float):
-            with Patches() as patches:
-                _wrap(patches, owner, name, _spoiled)
-                found = _excess(*CASES[reached[owner, name]])
-        controls[f"{owner.__name__}.{name}"] = found
+        for spoil, current in list(reached.items()):
+            if isinstance(excess[current], float):
+                controls[spoil] = _excess(*CASES[current])
     return excess, controls
 
 
