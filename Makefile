@@ -1,10 +1,17 @@
 # Each target does its own set-up. PYTHON picks the CI environment: 3.11 is the oldest, 3.12 and later the newest.
+# CI_ENV=te, with Python 3.12, is the newest with Transformer Engine over stand-in kernels.
 PYTHON ?= python3
 CI_ENV := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
 VENV ?= .venv-$(CI_ENV)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(CI_ENV).txt
 RECIPE := --data-path LICENSE --hidden-dropout 0.1 --log-interval 10
+EXTRAS_te := [te-cpu]
+
+# The oldest environment runs the whole suite. The others run what can differ there.
+SUITE := tests/unit_tests/determinism
+TESTS_newest := $(addprefix --ignore $(SUITE)/,golden report)
+TESTS_te := $(SUITE)/transformer_engine
 
 .PHONY: verify test lint docs install
 
@@ -15,7 +22,7 @@ verify: install
 # Compiled first, or every rank would compile its imports again where Python does not write bytecode.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q megatron_det tests
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS_$(CI_ENV)) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -31,7 +38,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml .ci/$(CI_ENV).txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable .
+	$(PIP) --editable '.$(EXTRAS_$(CI_ENV))'
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed

@@ -1,5 +1,12 @@
 """Imported once by the fork server, so that each rank of a CPU test starts with Megatron loaded."""
 
+import contextlib
+
+from megatron_det.compat.megatron import scripts
+from megatron_det.compat.patches import Patches
 from megatron_det.compat.stack import preload
+from megatron_det.errors import DeterminismError
 
 preload()
+with contextlib.suppress(DeterminismError), Patches() as patches:  # `attach` will say so, if it is called
+    scripts.load(patches)
