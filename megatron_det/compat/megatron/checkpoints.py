@@ -20,14 +20,19 @@ _MASTER_PREFIXES = ("optimizer.state.param.", "optimizer.state.fp32_param.", "")
 
 def save(state: dict[str, Any], directory: Path) -> None:
     from megatron.core import dist_checkpointing
-    from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401  (loads the writer)
 
     with Patches() as patches:
-        # For this queue, 0.16 starts a server process on each rank. A synchronous save needs none.
-        writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
-        if hasattr(writer, "_results_queue"):
-            patches.set(writer, "_results_queue", queue.Queue())
+        save_without_a_server(patches)
         dist_checkpointing.save(state, str(directory), content_metadata=RESHARDABLE)
+
+
+def save_without_a_server(patches: Patches) -> None:
+    """For one queue, each rank spawns a process that imports the script again. A synchronous save needs none."""
+    from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401  (loads the writer)
+
+    writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    if hasattr(writer, "_results_queue"):
+        patches.set(writer, "_results_queue", queue.Queue())
 
 
 def _dicts(tree: Any) -> Iterator[dict[Any, Any]]:

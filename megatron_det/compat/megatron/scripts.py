@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_det.compat import stack
+from megatron_det.compat.megatron import checkpoints
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
 
@@ -68,6 +69,7 @@ def load(patches: Patches) -> None:
         from megatron_det.compat.cpu import megatron_core
 
         megatron_core.pretend_a_gpu(patches)
+        checkpoints.save_without_a_server(patches)  # --async-save is refused here
 
 
 def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None) -> None:

@@ -59,7 +59,8 @@ RECIPES = {
     "context": Recipe(f"{LLAMA} {GQA} --global-batch-size 2", f"--context-parallel-size 4 {SHARDED}", 4),
     "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
     "fsdp": Recipe(
-        f"{LLAMA} --ckpt-format fsdp_dtensor --use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params "
+        f"{LLAMA} --ckpt-format fsdp_dtensor --use-megatron-fsdp --megatron-fsdp-main-grads-dtype fp32 "
+        f"--data-parallel-sharding-strategy optim_grads_params "
         f"{SHARDED}",
         "",
         3,
@@ -69,6 +70,8 @@ RECIPES = {
 
 def _run_script(flags, plant):
     """Returns our warnings, and the places of native floating-point sums."""
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+
     import megatron_det
     from megatron_det.compat.megatron import scripts
     from megatron_det.compat.patches import Patches
@@ -78,6 +81,7 @@ def _run_script(flags, plant):
         plant(given["model"])
         return call()
 
+    MockGPTLowLevelDataset.size = 30  # shuffling its usual 100,000 documents takes longer than the steps
     sys.argv = [SCRIPT, *f"{ENGINE} {flags}".split()]
     with (
         record_native_sums() as sums,
