@@ -49,7 +49,7 @@ class Digests:
         index = len(self._values)
         words, first = as_words(tensor, offset)
         device = words.device
-        self._values.append(_on_host(words.numpy(), first) if device.type == "cpu" else 0)
+        self._values.append(_on_host(as_array(words), first) if device.type == "cpu" else 0)
         if device.type != "cpu" and words.numel():
             blocks = self._blocks.setdefault(torch.accelerator.current_stream(device), [])
             if not blocks or len(blocks[-1][1]) == _SLOTS:
@@ -70,6 +70,11 @@ class Digests:
                 for index, value in zip(indices, block.tolist(), strict=False):
                     values[index] = value & MASK
         return values
+
+
+def as_array(words: torch.Tensor) -> np.ndarray:
+    """`Tensor.numpy` would stop the storage from being resized for good, and FSDP frees parameters that way."""
+    return np.from_dlpack(words)
 
 
 def as_words(tensor: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, int]:

@@ -32,6 +32,11 @@ DEEPSEEK = (
     "--moe-router-enable-expert-bias --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.001 "
     "--moe-permute-fusion --mtp-num-layers 1"
 )
+FP8 = f"{LLAMA} --num-layers 1 --seq-length 32 --max-position-embeddings 32 --fp8-format hybrid --fp8-recipe"
+FSDP = (
+    "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params --ckpt-format fsdp_dtensor "
+    "--megatron-fsdp-main-grads-dtype fp32"
+)
 SHARDED = "--use-distributed-optimizer"
 OVERLAP = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather"
 TP_SP = "--tensor-model-parallel-size 2 --sequence-parallel"
@@ -57,14 +62,13 @@ RECIPES = {
     ),
     "deepseek": Recipe(f"{DEEPSEEK} --global-batch-size 4", f"{EP} {SHARDED}", 4),
     "context": Recipe(f"{LLAMA} {GQA} --global-batch-size 2", f"--context-parallel-size 4 {SHARDED}", 4),
-    "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
-    "fsdp": Recipe(
-        f"{LLAMA} --ckpt-format fsdp_dtensor --use-megatron-fsdp --megatron-fsdp-main-grads-dtype fp32 "
-        f"--data-parallel-sharding-strategy optim_grads_params "
-        f"{SHARDED}",
-        "",
-        3,
+    "fp8-tensorwise": Recipe(f"{FP8} tensorwise --fp8-param-gather", f"{TP_SP} {SHARDED}", 4, 0.1),
+    "fp8-blockwise": Recipe(f"{FP8} blockwise --global-batch-size 3", SHARDED, 3, 0.1),
+    "fp8-delayed": Recipe(
+        f"{FP8} delayed --global-batch-size 3", "", 3, 0.1, {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
     ),
+    "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
+    "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3),
 }
 
 

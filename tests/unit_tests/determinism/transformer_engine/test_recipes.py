@@ -5,14 +5,12 @@ import types
 import pytest
 import torch.distributed as dist
 
-from megatron_det.compat import stack
 from megatron_det.records.run import load_run
 
 from ..trace import faults
 from ..trainer.runs import steps
 from .recipes import RECIPES, launch
 
-DEVICES = [pytest.param("stand-ins"), pytest.param("gpu", marks=pytest.mark.gpu)]
 FAULTY = "decoder.layers.0.self_attention.linear_proj"
 
 
@@ -28,13 +26,6 @@ def plant_a_fault(model):
             return output
 
         module.forward = faulty
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    if stack.gpu_in_use() != (request.param == "gpu"):
-        pytest.skip("the stand-ins are not installed on a GPU")
-    return request.param
 
 
 @pytest.fixture(scope="module", params=RECIPES)
@@ -53,7 +44,13 @@ def ran(request, device, tmp_path_factory):
         run("resumed", load),
     ]
     run("faulty", f"{load} --trace-steps 3 --exit-interval 3", plant=plant_a_fault)
-    run("alone", f"{load} --no-load-optim --no-load-rng --exit-interval 3", 1, "")
+    # One step needs no optimizer state, which most formats tie to their layout. FSDP's weights are part of it.
+    run(
+        "alone",
+        f"{load} --no-load-rng --exit-interval 3 {'--no-load-optim' * ('fsdp' not in recipe.model)}",
+        1,
+        "",
+    )
     return types.SimpleNamespace(recipe=recipe, folder=folder, outcomes=outcomes, device=device)
 
 
