@@ -4,7 +4,7 @@ import argparse
 import os
 import types
 import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from megatron_det.compat import started
@@ -14,13 +14,16 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.rules import agreement
 from megatron_det.rules.environment import check_environment
 from megatron_det.rules.features import check_features
+from megatron_det.rules.fields import UNEXAMINED, check_fields
 from megatron_det.rules.machine import has_gpu
 from megatron_det.rules.report import Finding, Report, Verdict
+from megatron_det.rules.traps import check_traps
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _enabled = Guarantee.NONE
+_unknown_fields: set[str] = set()  # those that have had their warning
 
 
 def enable_deterministic_mode(args: object = None, *more_configs: object) -> None:
@@ -28,7 +31,7 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
 
     Each config is a Namespace, one of Megatron's config objects, or anything with some of their attributes.
     Configs that have no flags for the stronger guarantees are held to the guarantee already in force.
-    Call it before importing Transformer Engine, using the GPU or building the model. It is idempotent.
+    Call it before using the GPU or building the model. It is idempotent.
     Once torch.distributed is initialised every rank must call it, and the ranks compare their settings.
 
     Raises:
@@ -44,7 +47,7 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
         settings = agreement.launch_settings({**os.environ, **report.defaults}, report.guarantee)
         agreement.compare(settings, report.messages(Verdict.REFUSED), None)
     report.raise_if_refused()
-    _warn(report.messages(Verdict.WARNING))
+    _warn(_new_warnings(report.findings))
     if torch.backends.cudnn.benchmark:
         _warn(["torch.backends.cudnn.benchmark picks kernels by timing them, and is now off."])
 
@@ -75,10 +78,16 @@ def apply_determinism_env(env: MutableMapping[str, str], guarantee: Guarantee = 
     env.update(report.defaults)
 
 
-def check(*configs: object, env: Mapping[str, str] | None = None, gpu: bool | None = None) -> Report:
+def check(
+    *configs: object,
+    env: Mapping[str, str] | None = None,
+    gpu: bool | None = None,
+    parser_defaults: Mapping[str, object] | None = None,
+) -> Report:
     """What `enable_deterministic_mode` would find. It changes nothing, and does not import torch.
 
     `gpu` says whether the job will run on GPUs. By default it does if this machine has one.
+    `parser_defaults` are those of megatron.training's parser, if one of the configs came from it.
     """
     for config in configs:
         if isinstance(config, dict | list | tuple | str | int):
@@ -95,9 +104,16 @@ def check(*configs: object, env: Mapping[str, str] | None = None, gpu: bool | No
     findings = [
         *check_environment(env, guarantee),
         *check_features(configs, guarantee, gpu=gpu),
+        *check_traps(configs, guarantee, env, gpu=gpu),
+        *check_fields(configs, parser_defaults or {}),
         *filter(None, map(_cannot_take_flag, configs)),
     ]
     return Report(guarantee, tuple(findings))
+
+
+def warn_of_unknown_arguments(args: object, parser_defaults: Mapping[str, object]) -> None:
+    """For megatron.training's arguments, which do not carry their defaults as a config does."""
+    _warn(_new_warnings(check_fields([args], parser_defaults)))
 
 
 def guarantee_in_force() -> Guarantee:
@@ -144,6 +160,15 @@ def _cannot_take_flag(config: object) -> Finding | None:
     else:
         return None
     return Finding("deterministic_mode", "False", type(config).__name__, Verdict.REFUSED, text)
+
+
+def _new_warnings(findings: Iterable[Finding]) -> list[str]:
+    """An unknown field is reported once, though the arguments and several configs may have it."""
+    new = [
+        found for found in findings if found.verdict is Verdict.WARNING and found.name not in _unknown_fields
+    ]
+    _unknown_fields.update(found.name for found in new if found.text == UNEXAMINED)
+    return [found.message for found in new]
 
 
 def _warn(messages: list[str]) -> None:

@@ -17,6 +17,7 @@ from megatron_det.kernels.entry import Entry
 from megatron_det.kernels.entry import Status as KernelStatus
 from megatron_det.kernels.families import FAMILIES
 from megatron_det.rules.features import FEATURES, Status
+from megatron_det.rules.traps import TRAPS
 from megatron_det.rules.variables import OBSERVED, RULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -54,6 +55,22 @@ def refusals() -> str:
             [sentence_case(row.name), code(row.when.names), row.reason, flags_as_code(row.fix)]
             for row in FEATURES
             if Status.REFUSED in row.statuses
+        ),
+    )
+
+
+def traps() -> str:
+    return table(
+        ["Setting", "Recognised by", "Under", "Why", "Fix"],
+        (
+            [
+                sentence_case(row.name),
+                code(row.when.names),
+                code([row.since.flag]) + ", on a GPU" * row.only_on_gpu,
+                row.reason,
+                flags_as_code(row.fix),
+            ]
+            for row in TRAPS
         ),
     )
 
@@ -118,6 +135,7 @@ def kernel_catalog() -> str:
 BLOCKS: dict[str, Callable[[], str]] = {
     "features": features,
     "refusals": refusals,
+    "traps": traps,
     "variables": variables,
     "kernel-counts": kernel_counts,
     "gpu-runs": gpu_runs,

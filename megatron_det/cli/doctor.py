@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json, print_table
-from megatron_det.compat import probes, stack
+from megatron_det.compat import extensions, probes, stack
 from megatron_det.determinism import check
 from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import add_determinism_args
@@ -42,6 +42,7 @@ def _describe(report: Report) -> dict[str, Any]:
     import torch
 
     versions = {"torch": str(torch.__version__), "megatron-core": probes.megatron_version()}
+    lacks_apex = stack.gpu_in_use() and not extensions.fused_accumulation_is_installed()
     return {
         "guarantee": report.guarantee.label,
         "rules": [
@@ -50,8 +51,8 @@ def _describe(report: Report) -> dict[str, Any]:
         ],
         "libraries": {**versions, **probes.library_versions()},
         "chips": Machine.detect(os.environ).chips,
-        "warnings": report.messages(Verdict.WARNING),
-        "problems": report.messages(Verdict.REFUSED),
+        "warnings": report.messages(Verdict.WARNING) + [extensions.FUSION_NEEDS_APEX] * lacks_apex,
+        "problems": [*report.messages(Verdict.REFUSED), *filter(None, [extensions.engine_problem()])],
     }
 
 

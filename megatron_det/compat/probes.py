@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -105,6 +106,23 @@ def fused_aux_loss_is_deterministic() -> bool:
 def megatron_orders_fused_aux_loss() -> bool:
     caller = _package_file("megatron.core", "transformer/moe/moe_utils.py")
     return _takes(caller, "switch_load_balancing_loss_func", "deterministic")
+
+
+def engine_is_older_than(major: int, minor: int) -> bool:
+    """False if Transformer Engine is absent, or does not say its version."""
+    found = re.match(r"(\d+)\.(\d+)", transformer_engine_version() or "")
+    return found is not None and (int(found[1]), int(found[2])) < (major, minor)
+
+
+def engine_refuses_pickles() -> bool:
+    """Whether Transformer Engine loads pickled extra state only when told to, as it does from 2.17.1."""
+    return _package_file("transformer_engine", "pytorch/_extra_state.py") is not None
+
+
+def megatron_requantises_on_load() -> bool:
+    """Whether a resume derives quantised weights from the optimizer's main weights, as it does from 0.21."""
+    source = _package_file("megatron.core", "optimizer/distrib_optimizer.py")
+    return source is not None and b"def quantize_and_sync_model_params_from_main" in source.read_bytes()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
-from megatron_det.compat import probes
+from megatron_det.compat import extensions, probes
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 
@@ -62,13 +62,14 @@ def prepare() -> None:
             devices.install(_patches)
             megatron_core.run_fusions_eagerly(_patches)
             loader.install(_patches)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), extensions.explaining_engine_failure():
             # Pages of warnings about absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")
             _import_megatron()
         if not gpu_in_use():
             megatron_core.install(_patches)
         faults.install(_patches)
+        extensions.explain_missing_apex(_patches)
     except BaseException:
         _patches.undo()
         raise

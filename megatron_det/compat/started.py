@@ -29,8 +29,10 @@ def blas_may_have_started() -> bool:
     return any(torch.cuda.max_memory_reserved(index) for index in range(torch.cuda.device_count()))
 
 
-def transformer_engine_is_imported() -> bool:
-    return sys.modules.get("transformer_engine.pytorch") is not None
+def engine_attention_is_built() -> bool:
+    """Transformer Engine's attention decides whether to be deterministic when it is built."""
+    attention = getattr(sys.modules.get("transformer_engine.pytorch"), "DotProductAttention", None)
+    return isinstance(attention, type) and any(attention in type(item).__mro__ for item in gc.get_objects())
 
 
 def model_is_built_from(config: object) -> bool:

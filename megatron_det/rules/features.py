@@ -74,7 +74,8 @@ def _layers(symbols: str) -> Condition:
     return where(lambda found: set(symbols) & set(found), "hybrid_layer_pattern", "hybrid_override_pattern")
 
 
-_MOE = on("num_experts", "num_moe_experts")
+MOE = on("num_experts", "num_moe_experts")
+DELAYED_SCALING = on("fp8") & ~other_than("fp8_recipe", "delayed")
 _GDN = one_of("experimental_attention_variant", "gdn", "gdn2", "gated_delta_net") | _layers("G")
 _PACKED = on("sequence_packing_scheduler", "sft", "use_varlen_dataset", "dataloader_inter_document_masking")
 _FUSED_AUX_LOSS = on("moe_router_aux_loss_fusion") | (
@@ -94,12 +95,37 @@ FEATURES = (
     Feature("bf16", on("bf16"), (_G, _G, _G)),
     Feature("dropout", on("hidden_dropout", "attention_dropout"), (_C, _C, _C)),
     Feature("activation recompute", on("recompute_granularity"), (_C, _C, _C)),
-    Feature("mixture of experts", _MOE, (_C, _G, _G)),
+    Feature("mixture of experts", MOE, (_C, _G, _G)),
     Feature("sequence parallelism", on("sequence_parallel"), (_C, _C, _C)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
             (_U, _U, _U)),
+    Feature("off-by-one and learnable softmax", other_than("softmax_type", "vanilla"), (_U, _U, _U)),
+    Feature("experts' parameters in one grouped tensor",
+            on("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_use_grouped_tensor"), (_U, _U, _U)),
+    Feature("Transformer Engine's operation fuser", on("use_transformer_engine_op_fuser"), (_U, _U, _U)),
+    Feature("a precision for each module",
+            on("te_precision_config_file", "quant_recipe", "kitchen_config_file", "kitchen_recipe_number"),
+            (_U, _U, _U)),
+    Feature("activation offloading",
+            on("cpu_offloading", "cpu_offloading_num_layers", "fine_grained_activation_offloading",
+               "moe_paged_stash"), (_U, _U, _U)),
+    Feature("hyper-connections, wide residuals and shortcut MoE",
+            on("enable_mhc_connections", "wide_residual", "moe_shortcut_connection")
+            | above_one("wide_residual_num_streams"), (_U, _U, _U)),
+    Feature("a pipeline transport of its own",
+            on("pipeline_model_parallel_comm_backend", "use_ring_exchange_p2p"), (_U, _U, _U)),
+    Feature("reinforcement learning", on("perform_rl_step"), (_U, _U, _U)),
+    Feature("distillation from saved logits", on("logits_load_dir", "logits_load_directory"), (_U, _U, _U)),
+    Feature("in-process restart and injected errors", on("inprocess_restart", "error_injection_rate"),
+            (_U, _U, _U)),
 
     # No deterministic path.
+    Feature("off-by-one and learnable softmax before Transformer Engine 2.12",
+            other_than("softmax_type", "vanilla") & one_of("transformer_impl", "transformer_engine")
+            & ~one_of("attention_backend", "unfused", "local")
+            & machine_has(lambda: probes.engine_is_older_than(2, 12)), (_R, _R, _R),
+            "cuDNN's kernel for it is not deterministic, and only later versions avoid it.",
+            "Pass --attention-backend unfused, or upgrade Transformer Engine."),
     Feature("cross-entropy fusion", on("cross_entropy_loss_fusion"), (_R, _R, _R),
             "The fused kernels are not bit-reproducible.", "Remove --cross-entropy-loss-fusion."),
     Feature("tensor-parallel communication overlap", on("tp_comm_overlap"), (_R, _R, _R),
@@ -174,7 +200,7 @@ FEATURES = (
             "An expert's batch mixes the microbatches of several ranks.",
             "Pass --expert-model-parallel-size 1."),
     Feature("an expert tensor-parallel size of its own",
-            differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & _MOE, (_C, _C, _R),
+            differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & MOE, (_C, _C, _R),
             "Experts then have other data-parallel groups than the rest of the model.",
             "Remove --expert-tensor-parallel-size."),
     Feature("context parallelism", above_one("context_parallel_size"), (_U, _U, _R),
@@ -184,7 +210,7 @@ FEATURES = (
     Feature("sharded weight rematerialisation",
             above_one("gtp_weight_remat_size", "expert_gtp_weight_remat_size")
             | differs("tensor_parallel_num_weight_shards", "tensor_model_parallel_size")
-            | (differs("expert_tensor_parallel_num_weight_shards", "tensor_model_parallel_size") & _MOE),
+            | (differs("expert_tensor_parallel_num_weight_shards", "tensor_model_parallel_size") & MOE),
             (_U, _U, _R), "It reduces floating-point gradients during each backward pass.",
             "Keep one weight shard for each tensor-parallel rank."),
     Feature("several optimizer instances",
@@ -195,7 +221,7 @@ FEATURES = (
             (_C, _C, _R), "It divides by the data-parallel size.", "Remove --ddp-average-in-collective."),
     Feature("fp16", on("fp16"), (_U, _U, _R),
             "Its dynamic loss scale moves gradients off the fixed grid.", "Use --bf16."),
-    Feature("FP8 with delayed scaling", on("fp8") & ~other_than("fp8_recipe", "delayed"), (_U, _U, _R),
+    Feature("FP8 with delayed scaling", DELAYED_SCALING, (_U, _U, _R),
             "Its scales come from the microbatches that a rank saw before.", "Train in bf16."),
     Feature("FP8 with tensorwise or blockwise scaling",
             on("fp8") & one_of("fp8_recipe", "tensorwise", "blockwise"), (_U, _U, _R), _CACHED, "Train in bf16."),
@@ -212,7 +238,7 @@ FEATURES = (
             "It rescales the gradients on a path of its own.", "Remove --calculate-per-token-loss."),
     Feature("MoE balancing across microbatches",
             (one_of("moe_router_load_balancing_type", "global_aux_loss", "quantile_balancing")
-             | on("moe_router_enable_expert_bias")) & _MOE,
+             | on("moe_router_enable_expert_bias")) & MOE,
             (_U, _U, _R), "The router keeps statistics of the microbatches that its rank has seen.",
             "Balance with aux_loss or seq_aux_loss, without an expert bias."),
     Feature("forced MoE routing", on("moe_router_force_load_balancing", "moe_router_force_biased"),
@@ -225,6 +251,11 @@ FEATURES = (
                "experimental_attention_variant"),
             (_U, _U, _R), "Their layers initialise parameters and scale losses in ways of their own.",
             "Use standard transformer layers."),
+    Feature("a least norm for embedding rows", on("embedding_min_norm"), (_U, _U, _R),
+            "A row's norm is added up from the optimizer shards that hold its parts.",
+            "Remove --embedding-min-norm."),
+    Feature("Triton kernels chosen by rank", on("triton_autotune_chaos"), (_U, _U, _R),
+            "Each rank takes another kernel on purpose.", "Remove --triton-autotune-chaos."),
     Feature("QK clipping", on("qk_clip"), (_U, _U, _R),
             "It rescales weights outside the optimizer, from a rank's own attention logits.",
             "Remove --qk-clip."),

@@ -77,6 +77,13 @@ def _tunable_op(value: str, context: Context) -> Objection | None:
     )
 
 
+def _flash_backward(value: str, context: Context) -> Objection | None:
+    if value != "1":
+        return None
+    object_to = refuse if "sm_90" in context.machine.chips else warn
+    return object_to("on Hopper, attention's backward pass would add with atomics. Unset it.")
+
+
 def _overrides_algorithm(off: tuple[str, ...]) -> Callable[[str, Context], Objection | None]:
     def judge(value: str, context: Context) -> Objection | None:
         if value.lower() in off or context.guarantee >= Guarantee.COLLECTIVES:
@@ -93,7 +100,7 @@ def _does_nothing(name: str, library: str) -> Rule:
 
 _COMMUNICATOR = Deadline(lambda: started.nccl_communicator_exists(), "an NCCL communicator exists")
 _BLAS = Deadline(lambda: started.blas_may_have_started(), "the GPU has been used")
-_ENGINE = Deadline(lambda: started.transformer_engine_is_imported(), "Transformer Engine has been imported")
+_ENGINE = Deadline(lambda: started.engine_attention_is_built(), "Transformer Engine's attention is built")
 
 RULES = (
     Rule(
@@ -143,6 +150,12 @@ RULES = (
         pattern="0",
         default="0",
         deadline=_ENGINE,
+    ),
+    Rule(
+        "NVTE_FUSED_ATTN_USE_FAv2_BWD",
+        "`0`; `1` with a warning, except on Hopper",
+        "On Hopper it calls FlashAttention 2's backward pass without asking for a fixed order.",
+        judge=_flash_backward,
     ),
     Rule(
         "CUBLAS_WORKSPACE_CONFIG",

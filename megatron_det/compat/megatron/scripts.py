@@ -4,6 +4,7 @@ It has no plug-in interface in common between versions. The functions wrapped he
 the parameters that we read, from 0.16 to 0.21. Both are checked before anything is wrapped.
 """
 
+import argparse
 import functools
 import importlib
 import importlib.machinery
@@ -85,6 +86,11 @@ def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None
     for loaded in list(sys.modules.values()):
         if inspect.ismodule(loaded) and vars(loaded).get(name) is original:
             patches.set(loaded, name, hooked)
+
+
+def argument_defaults() -> dict[str, Any]:
+    """Megatron's own arguments, without a script's extra ones, as an empty command line gives them."""
+    return vars(_module("arguments").add_megatron_arguments(argparse.ArgumentParser()).parse_args([]))
 
 
 def _use_built_helpers(patches: Patches) -> None:

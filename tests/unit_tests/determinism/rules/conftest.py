@@ -19,6 +19,7 @@ def system_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "cuda_chips", lambda: ())
     monkeypatch.setattr(probes, "torch_is_rocm", lambda: False)
     monkeypatch.setattr(determinism, "_enabled", Guarantee.NONE)
+    monkeypatch.setattr(determinism, "_unknown_fields", set())
     with mock.patch.dict(os.environ, HOME=str(tmp_path)):
         for name in (*OBSERVED, *(rule.name for rule in RULES), "NCCL_CONF_FILE", "LOCAL_RANK"):
             os.environ.pop(name, None)
@@ -32,7 +33,7 @@ def fresh_torch(monkeypatch):
     import torch.utils.deterministic
 
     monkeypatch.setattr(started, "blas_may_have_started", lambda: False)
-    monkeypatch.setattr(started, "transformer_engine_is_imported", lambda: False)
+    monkeypatch.setattr(started, "engine_attention_is_built", lambda: False)
     monkeypatch.setattr(stack, "gpu_in_use", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)

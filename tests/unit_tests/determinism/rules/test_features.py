@@ -17,6 +17,7 @@ from megatron_det.rules import features
 from megatron_det.rules.conditions import on
 from megatron_det.rules.features import FEATURES, Status, check_features
 from megatron_det.rules.report import Verdict
+from megatron_det.rules.traps import TRAPS
 
 MODE, COLLECTIVES, LAYOUT = LEVELS = Guarantee.MODE, Guarantee.COLLECTIVES, Guarantee.LAYOUT
 ROOT = Path(__file__).parents[4]
@@ -37,6 +38,7 @@ REFUSED = [
     (MODE, {"dynamic_context_parallel": True}),
     (MODE, {"triton_autotune_mode": "record"}),
     (MODE, {"fim_data": True}),
+    (MODE, {"softmax_type": "learnable", "transformer_impl": "transformer_engine"}),
     (COLLECTIVES, {"cuda_graph_impl": "local"}),
     (COLLECTIVES, {"moe_token_dispatcher_type": "flex"}),
     (COLLECTIVES, {"moe_megakernel_backend": "mok"}),
@@ -65,6 +67,8 @@ REFUSED = [
     (LAYOUT, {"moe_router_force_load_balancing": True}),
     (LAYOUT, {"mtp_num_layers": 1}),
     (LAYOUT, {"hybrid_layer_pattern": "M*"}),
+    (LAYOUT, {"embedding_min_norm": 0.1}),
+    (LAYOUT, {"triton_autotune_chaos": True}),
     (LAYOUT, {"qk_clip": True}),
     (LAYOUT, {"optimizer": "muon"}),
     (LAYOUT, {"optimizer_cpu_offload": True}),
@@ -85,6 +89,7 @@ def engine(tmp_path, monkeypatch):
     (package / "__init__.py").write_text("raise RuntimeError('imported')")
     (package / "pytorch" / "router.py").write_text("def fused_moe_aux_loss(probs, coeff): ...")
     monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setattr(probes, "transformer_engine_version", lambda: "2.11.0")
     monkeypatch.delitem(sys.modules, "transformer_engine", raising=False)
     return package / "pytorch" / "router.py"
 
@@ -138,6 +143,11 @@ def test_no_guarantee_promises_more_of_a_feature_than_a_weaker_one():
         {},
         {"moe_router_fusion": True, "moe_router_aux_loss_fusion": False},
         {"sft": True},
+        {
+            "softmax_type": "learnable",
+            "transformer_impl": "transformer_engine",
+            "attention_backend": "unfused",
+        },
         {"gdn_kernel_backend": "fla"},
         {"fp8": None, "fp8_recipe": "delayed"},
         {"expert_model_parallel_size": 1, "moe_router_load_balancing_type": "seq_aux_loss", **MOE},
@@ -222,9 +232,9 @@ def test_megatron_lms_default_arguments_suit_every_guarantee(parser):
 
 def test_every_attribute_and_flag_in_the_table_is_megatrons_own(megatron, parser):
     known = {*vars(parser.parse_args([])), *(f.name for c in megatron for f in dataclasses.fields(c))}
-    only_in_0_16 = {"hybrid_context_parallel"}
-    assert {name for feature in FEATURES for name in feature.when.reads} - known <= only_in_0_16
-    flags = {flag for feature in FEATURES for flag in re.findall(r"--[\w-]+", feature.fix)}
+    older = {"hybrid_context_parallel", "kitchen_config_file", "kitchen_recipe_number", "logits_load_dir"}
+    assert {name for feature in (*FEATURES, *TRAPS) for name in feature.when.reads} - known <= older
+    flags = {flag for feature in (*FEATURES, *TRAPS) for flag in re.findall(r"--[\w-]+", feature.fix)}
     assert flags - parser._option_string_actions.keys() == set()
 
 

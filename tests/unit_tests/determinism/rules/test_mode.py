@@ -110,7 +110,7 @@ def test_it_is_too_late_once_a_model_was_built_from_the_config(fresh_torch):
     [
         ("nccl_communicator_exists", "NCCL_ALGO", "Ring"),
         ("blas_may_have_started", "CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
-        ("transformer_engine_is_imported", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0"),
+        ("engine_attention_is_built", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0"),
     ],
 )
 def test_a_late_default_is_refused_and_an_inherited_one_is_not(fresh_torch, monkeypatch, probe, name, value):
@@ -136,11 +136,13 @@ def test_a_conf_file_is_in_time_only_if_nccl_could_read_it(
     assert ("NCCL_ALGO" in check().defaults) == in_time
 
 
-def test_importing_transformer_engine_is_noticed(monkeypatch):
-    monkeypatch.delitem(sys.modules, "transformer_engine.pytorch", raising=False)
-    assert not started.transformer_engine_is_imported()
-    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", types.ModuleType("pytorch"))
-    assert started.transformer_engine_is_imported()
+def test_building_attention_is_noticed_and_importing_it_is_not(monkeypatch):
+    engine = types.SimpleNamespace(DotProductAttention=type("DotProductAttention", (), {}))
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", engine)
+    subclass = type("TEDotProductAttention", (engine.DotProductAttention,), {})
+    assert not started.engine_attention_is_built()
+    engine.built = subclass()
+    assert started.engine_attention_is_built()
 
 
 def test_checking_does_not_import_torch():
