@@ -43,6 +43,9 @@ def _describe(report: Report) -> dict[str, Any]:
 
     versions = {"torch": str(torch.__version__), "megatron-core": probes.megatron_version()}
     lacks_apex = stack.gpu_in_use() and not extensions.fused_accumulation_is_installed()
+    # Without a GPU, a Transformer Engine that has no stand-ins is never loaded.
+    is_loaded = stack.gpu_in_use() or stack.uses_stand_ins()
+    engine = extensions.engine_problem(stand_ins=stack.uses_stand_ins()) if is_loaded else None
     return {
         "guarantee": report.guarantee.label,
         "rules": [
@@ -52,7 +55,7 @@ def _describe(report: Report) -> dict[str, Any]:
         "libraries": {**versions, **probes.library_versions()},
         "chips": Machine.detect(os.environ).chips,
         "warnings": report.messages(Verdict.WARNING) + [extensions.FUSION_NEEDS_APEX] * lacks_apex,
-        "problems": [*report.messages(Verdict.REFUSED), *filter(None, [extensions.engine_problem()])],
+        "problems": [*report.messages(Verdict.REFUSED), *filter(None, [engine])],
     }
 
 

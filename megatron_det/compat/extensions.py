@@ -19,9 +19,11 @@ FUSION_NEEDS_APEX = (
     "cannot load. Build Apex with APEX_CPP_EXT=1 APEX_CUDA_EXT=1, or pass --no-gradient-accumulation-fusion."
 )
 _LOAD_ENGINE = """
+import sys
 from megatron_det.compat import stack
 try:
-    stack.prepare()
+    if sys.argv[1:]:
+        stack.prepare()
     import transformer_engine.pytorch
 except Exception as error:
     raise SystemExit(" ".join(str(error.__cause__ or error).split()))
@@ -47,12 +49,12 @@ def explaining_engine_failure() -> Iterator[None]:
         raise
 
 
-def engine_problem() -> str | None:
+def engine_problem(*, stand_ins: bool) -> str | None:
     """Why an installed Transformer Engine does not load. Another process tries, since a failure can crash."""
     if probes.transformer_engine_version() is None:
         return None
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", _LOAD_ENGINE]
+    command = [sys.executable, "-c", _LOAD_ENGINE, *["stand-ins"] * stand_ins]
     done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode == 0:
         return None

@@ -106,6 +106,8 @@ class _Attachment:
         self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
         if getattr(args, "transformer_impl", None) == "transformer_engine":
             stack.refuse_a_hidden_engine()
+        if guarantee:  # before validation derives values that the user never set
+            determinism.warn_of_unknown_arguments(args, scripts.argument_defaults())
         result = call()
         vars(args).update(vars(self.flags), **vars(guarantee.as_args()))
         if stack.gpu_in_use() and _started_by_us() and launcher.ranks_outnumber_gpus():

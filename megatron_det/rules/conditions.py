@@ -87,12 +87,14 @@ def other_than(name: str, *values: str) -> Condition:
     return where(lambda found: found not in values, name)
 
 
-def differs(name: str, other: str) -> Condition:
+def differs(name: str, *others: str) -> Condition:
+    """The attribute is not the first of `others` that is set, or not 1 if none is."""
+
     def find(configs: Sequence[object]) -> Match | None:
-        reference = on(other).find(configs)
+        reference = on(*others).find(configs)
         return where(lambda value: value != (reference.value if reference else 1), name).find(configs)
 
-    return Condition((name,), find, frozenset((name, other)))
+    return Condition((name,), find, frozenset((name, *others)))
 
 
 def machine_has(probe: Callable[[], object]) -> Condition:

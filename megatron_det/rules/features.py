@@ -210,7 +210,8 @@ FEATURES = (
     Feature("sharded weight rematerialisation",
             above_one("gtp_weight_remat_size", "expert_gtp_weight_remat_size")
             | differs("tensor_parallel_num_weight_shards", "tensor_model_parallel_size")
-            | (differs("expert_tensor_parallel_num_weight_shards", "tensor_model_parallel_size") & MOE),
+            | (differs("expert_tensor_parallel_num_weight_shards", "expert_tensor_parallel_size",
+                       "tensor_model_parallel_size") & MOE),
             (_U, _U, _R), "It reduces floating-point gradients during each backward pass.",
             "Keep one weight shard for each tensor-parallel rank."),
     Feature("several optimizer instances",

@@ -64,7 +64,8 @@ def _answer(settings: jobs.Settings, guarantee: Guarantee) -> Answer:
         found for env in environments for found in determinism.check(guarantee.as_args(), env=env).findings
     ]
     try:
-        findings = dict.fromkeys([*alone, *determinism.check(args, env=environments[-1]).findings])
+        whole = determinism.check(args, env=environments[-1], parser_defaults=settings.parser_defaults)
+        findings = dict.fromkeys([*alone, *whole.findings])
     except TypeError as error:  # no parser has seen a flag that was read by its name
         raise InputError(f"A flag has a value of the wrong kind ({error}). Correct it.") from None
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import megatron_det
 from megatron_det.compat import probes
-from megatron_det.compat.megatron import command_lines, dry_run
+from megatron_det.compat.megatron import command_lines, dry_run, scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.golden import case_file
@@ -93,6 +93,7 @@ class Settings:
     environments: Sequence[Mapping[str, str]]
     """At the launch, and as the script has left it."""
     notes: Sequence[str]
+    parser_defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
 
 def read(job: Job) -> Settings:
@@ -199,6 +200,7 @@ def _read_megatron(job: Job) -> Settings:
         under=under,
         environments=environments,
         notes=list(dict.fromkeys(notes)),
+        parser_defaults={} if read_by == NAMES else scripts.argument_defaults(),
     )
 
 

@@ -82,7 +82,7 @@ def run(script: str | None, argv: Sequence[str], validate: scripts.Hook, notes: 
         # It would open a store on the job's first node.
         restart = importlib.import_module("megatron.training.inprocess_restart")
         patches.set(restart, "maybe_wrap_for_inprocess_restart", lambda pretrain: (pretrain, None))
-        _skip_help_texts(patches)
+        scripts.skip_help_texts(patches)
         patches.set(dist, "init_process_group", start_no_rank)
         patches.set(sys, "argv", [script or "megatron", *argv])
         try:
@@ -106,13 +106,6 @@ _OTHER = "Check its flags without the script, or call megatron_det.determinism.c
 
 def _arguments() -> Any:
     return importlib.import_module("megatron.training.arguments")
-
-
-def _skip_help_texts(patches: Patches) -> None:
-    """Megatron parses its own source for them, which takes nine tenths of the time of a case."""
-    factory = getattr(sys.modules.get("megatron.training.argument_utils"), "ArgumentGroupFactory", None)
-    if hasattr(factory, "_get_field_docstrings"):
-        patches.set(factory, "_get_field_docstrings", lambda *args: {})
 
 
 def _validate_for_a_gpu(call: Callable[[], Any], given: dict[str, Any], notes: list[str]) -> None:

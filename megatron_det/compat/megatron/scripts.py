@@ -90,7 +90,17 @@ def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None
 
 def argument_defaults() -> dict[str, Any]:
     """Megatron's own arguments, without a script's extra ones, as an empty command line gives them."""
-    return vars(_module("arguments").add_megatron_arguments(argparse.ArgumentParser()).parse_args([]))
+    add_arguments = _module("arguments").add_megatron_arguments
+    with Patches() as patches:
+        skip_help_texts(patches)
+        return vars(add_arguments(argparse.ArgumentParser()).parse_args([]))
+
+
+def skip_help_texts(patches: Patches) -> None:
+    """Megatron parses its own source for them, which takes nine tenths of the time to build its parser."""
+    factory = getattr(sys.modules.get("megatron.training.argument_utils"), "ArgumentGroupFactory", None)
+    if hasattr(factory, "_get_field_docstrings"):
+        patches.set(factory, "_get_field_docstrings", lambda *args: {})
 
 
 def _use_built_helpers(patches: Patches) -> None:

@@ -13,7 +13,9 @@ from megatron_det import determinism
 from megatron_det.compat.megatron import command_lines
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.rules import fields
 from megatron_det.rules.features import FEATURES
+from megatron_det.rules.traps import TRAPS
 from megatron_det.trainer import arguments
 
 from .test_examples import HAS_TRAINING, SCRIPT, needs_training
@@ -184,6 +186,14 @@ def test_a_script_that_does_not_reach_validation_gets_no_verdict(command, tmp_pa
 
 
 @needs_training
+def test_an_argument_that_we_never_examined_gets_a_warning_once_it_is_set(check, monkeypatch):
+    monkeypatch.setattr(fields, "KNOWN", fields.KNOWN - {"rotary_base", "rotary_percent"})
+    _, report = check(*MODEL, "--rotary-base", 5)
+    warnings = report["jobs"][0]["guarantees"]["layout-invariant"]["flags"]["warnings"]
+    assert [text.partition(" ")[0] for text in warnings if fields.UNEXAMINED in text] == ["rotary_base=5"]
+
+
+@needs_training
 def test_a_flag_read_by_its_name_sets_what_megatrons_parser_sets():
     import argparse
 
@@ -193,7 +203,7 @@ def test_a_flag_read_by_its_name_sets_what_megatrons_parser_sets():
     from megatron.training.arguments import add_megatron_arguments
 
     parser = add_megatron_arguments(argparse.ArgumentParser())
-    read = {name for feature in FEATURES for name in feature.when.reads}
+    read = {name for row in (*FEATURES, *TRAPS) for name in row.when.reads}
     misread = {
         flag: action.dest
         for flag, action in parser._option_string_actions.items()

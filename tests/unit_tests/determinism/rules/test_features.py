@@ -248,3 +248,12 @@ def test_the_docs_show_the_tables_as_they_are(tmp_path):
     assert render([str(tmp_path), "--check"]) == 1
     assert render([str(tmp_path)]) == 0
     assert page.read_text() == fresh
+
+
+@pytest.mark.parametrize(
+    ("expert_tp", "shards", "sharded"), [(1, 1, False), (None, 2, False), (1, 2, True), (None, 4, True)]
+)
+def test_experts_weight_shards_are_counted_against_their_own_tp_size(expert_tp, shards, sharded):
+    [row] = (row for row in FEATURES if row.name == "sharded weight rematerialisation")
+    sizes = {"expert_tensor_parallel_size": expert_tp, "expert_tensor_parallel_num_weight_shards": shards}
+    assert bool(row.when.find([Namespace(tensor_model_parallel_size=2, **sizes, **MOE)])) == sharded

@@ -69,13 +69,16 @@ def test_an_engine_that_cannot_load_is_explained(tmp_path, monkeypatch, fresh_to
         "raise OSError('undefined symbol: cublasLtX')"
     )
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(probes, "transformer_engine_version", lambda: "2.15.0")
     monkeypatch.delitem(sys.modules, "transformer_engine", raising=False)
     expected = "Transformer Engine is installed but cannot load: undefined symbol: cublasLtX. Install"
+    assert main(["doctor"]) == 0  # without a GPU, nothing loads it
+    capsys.readouterr()
+    monkeypatch.setattr(stack, "gpu_in_use", lambda: True)
     assert main(["doctor", "--json"]) == 1
     [problem] = json.loads(capsys.readouterr().out)["problems"]
     assert problem.startswith(expected)
 
-    monkeypatch.setattr(stack, "gpu_in_use", lambda: True)
     monkeypatch.setattr(stack, "_patches", Patches())
     monkeypatch.setattr(stack, "_import_megatron", lambda: importlib.import_module("transformer_engine"))
     with pytest.raises(InputError, match=expected):
