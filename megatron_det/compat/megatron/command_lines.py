@@ -11,7 +11,13 @@ from megatron_det.errors import InputError
 PLACEHOLDER = "${"
 
 # The flags that a rule reads, and that Megatron stores under another name than their own.
-_STORED_AS = {"use_nccl_ub": "nccl_ub", "fp8_format": "fp8", "fp4_format": "fp4"}
+_STORED_AS = {
+    "use_nccl_ub": "nccl_ub",
+    "fp8_format": "fp8",
+    "fp4_format": "fp4",
+    "wide_residual": "wide_residual_num_streams",
+    "logits_load_dir": "logits_load_directory",
+}
 # Megatron's defaults from 0.16 to 0.21, where a rule would take an absent setting for something else.
 DEFAULTS: dict[str, Any] = {
     "tensor_model_parallel_size": 1,
@@ -47,7 +53,7 @@ def by_name(groups: Sequence[Sequence[str]]) -> dict[str, Any]:
         name = flag.removeprefix("--").replace("-", "_")
         values = [_value(word) for word in words]
         if not values and name.startswith(("no_", "disable_")):
-            settings[name.partition("_")[2]] = False
+            settings |= {name.partition("_")[2]: False, name: True}  # Megatron stores some as written
         elif not (name.endswith("_size") and PLACEHOLDER in "".join(words)):
             settings[_STORED_AS.get(name, name)] = values[0] if len(values) == 1 else values or True
     return settings
