@@ -46,13 +46,14 @@ EP = "--expert-model-parallel-size 2"
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`model` also runs on one rank. `layout` needs `ranks`."""
+    """`model` also runs on one rank, with the flags `alone`. `layout` needs `ranks`."""
 
     model: str
     layout: str
     ranks: int
     tolerance: float = 0.02
     env: dict = dataclasses.field(default_factory=dict)
+    alone: str = "--no-load-optim"  # one step needs no optimizer state, which most formats tie to their layout
 
 
 RECIPES = {
@@ -62,13 +63,14 @@ RECIPES = {
     ),
     "deepseek": Recipe(f"{DEEPSEEK} --global-batch-size 4", f"{EP} {SHARDED}", 4),
     "context": Recipe(f"{LLAMA} {GQA} --global-batch-size 2", f"--context-parallel-size 4 {SHARDED}", 4),
-    "fp8-tensorwise": Recipe(f"{FP8} tensorwise --fp8-param-gather", f"{TP_SP} {SHARDED}", 4, 0.1),
+    "fp8-tensorwise": Recipe(f"{FP8} tensorwise --fp8-param-gather {SHARDED}", TP_SP, 4, 0.1),
     "fp8-blockwise": Recipe(f"{FP8} blockwise --global-batch-size 3", SHARDED, 3, 0.1),
     "fp8-delayed": Recipe(
         f"{FP8} delayed --global-batch-size 3", "", 3, 0.1, {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
     ),
     "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
-    "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3),
+    # Its weights are part of the optimizer's state. On one rank, the fusion loses gradients: see test_fsdp.py.
+    "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3, alone="--no-gradient-accumulation-fusion"),
 }
 
 

@@ -44,13 +44,7 @@ def ran(request, device, tmp_path_factory):
         run("resumed", load),
     ]
     run("faulty", f"{load} --trace-steps 3 --exit-interval 3", plant=plant_a_fault)
-    # One step needs no optimizer state, which most formats tie to their layout. FSDP's weights are part of it.
-    run(
-        "alone",
-        f"{load} --no-load-rng --exit-interval 3 {'--no-load-optim' * ('fsdp' not in recipe.model)}",
-        1,
-        "",
-    )
+    run("alone", f"{load} --no-load-rng --exit-interval 3 {recipe.alone}", 1, "")
     return types.SimpleNamespace(recipe=recipe, folder=folder, outcomes=outcomes, device=device)
 
 
