@@ -1,8 +1,11 @@
 """Reading text as people save it, and writing it so that a crash leaves no half file."""
 
+import errno
+import fcntl
 import json
 import os
 from pathlib import Path
+from typing import IO
 
 from megatron_det.errors import InputError
 
@@ -43,3 +46,15 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose a writable path.") from None
+
+
+def lock(file: IO[bytes]) -> bool:
+    """Lock a file until it is closed. False if another process has it.
+
+    A POSIX lock ends with its process, however that ends, and data-loader workers do not inherit it.
+    """
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EACCES, errno.EAGAIN)  # any other: the file system has no locks
+    return True

@@ -36,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
         "bit. If they differ, launch both again with a trace, and show the origin. "
         "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
-        epilog="The launches print to standard error, and the verdict to standard output.",
+        epilog="It keeps no --save: every output of a launch goes to verify's own folder. "
+        "The launches print to standard error, and the verdict to standard output.",
         allow_abbrev=False,
     )
     add_nproc(parser)

@@ -1,16 +1,22 @@
 """A folder of checkpoints, laid out as Megatron-LM lays it out. Nothing here imports torch."""
 
 import argparse
+import contextlib
 import os
 import re
+import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.files import read_text
+from megatron_det.files import lock, read_text, write_atomically
 
 TRACKER = "latest_checkpointed_iteration.txt"
+_LOCK = ".save.lock"
+_SAVING = ".saving"  # names the step of a save that has begun and not ended
+_STEP_FOLDER = re.compile(r"iter_([0-9]+)")
 
 
 def step_folder(root: str | Path, step: int) -> Path:
@@ -19,7 +25,7 @@ def step_folder(root: str | Path, step: int) -> Path:
 
 def latest(root: str | Path) -> Path | None:
     tracker = Path(root) / TRACKER
-    if not tracker.exists():
+    if not os.path.exists(tracker):
         return None
     text = read_text(tracker).strip()
     if text == "release":
@@ -31,41 +37,127 @@ def latest(root: str | Path) -> Path | None:
     return step_folder(root, int(text))
 
 
+def is_same(one: str | None, other: str | None) -> bool:
+    return bool(one and other and os.path.realpath(one) == os.path.realpath(other))
+
+
+def non_persistent_root(args: Any, root: str | None) -> str | None:
+    """Where Megatron-LM's `args` put the global non-persistent checkpoints that go with `root`."""
+    if getattr(args, "non_persistent_ckpt_type", None) != "global":
+        return None
+    return args.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
+
+
 def of_a_script(args: Any, root: str | None, step: int | None = None) -> list[Path]:
     """Where Megatron-LM's `args` put the checkpoints of `step`, or the latest, with the one that it loads first.
 
     Its non-persistent checkpoints have a root of their own, and win a tie.
     """
-    roots = [root] if root else []
-    if getattr(args, "non_persistent_ckpt_type", None) == "global":
-        other = args.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
-        roots[:0] = [other] if other else []
+    roots = [each for each in (non_persistent_root(args, root), root) if each]
     folders = [step_folder(each, step) if step else latest(each) for each in roots]
     found = [folder for folder in folders if folder and folder.is_dir()]
     return sorted(found, key=lambda folder: "" if folder.name == "release" else folder.name, reverse=True)
 
 
+def step_of(folder: Path) -> int:
+    """0 for a `release` checkpoint."""
+    found = _STEP_FOLDER.fullmatch(folder.name)
+    return int(found[1]) if found else 0
+
+
+def whole_checkpoints(root: str | Path) -> list[Path]:
+    """All that `root` holds, earliest first, but for what a save that was cut short has left."""
+    root = Path(root)
+    last = latest(root)
+    cut_short = read_text(root / _SAVING).strip() if os.path.exists(root / _SAVING) else None
+
+    def is_whole(folder: Path) -> bool:
+        if str(step_of(folder)) == cut_short:
+            return False
+        # A distributed checkpoint gets its metadata last. The older formats have folders.
+        marks = (".metadata", "metadata.json")
+        return folder.is_file() or any(part.is_dir() or part.name in marks for part in folder.glob("*"))
+
+    found = {folder for folder in root.glob("iter_*") if _STEP_FOLDER.fullmatch(folder.name)}
+    return sorted({*filter(is_whole, found), *([last] if last else [])}, key=step_of)
+
+
+def refuse_to_overwrite(root: str, start: int | None, flag: str = "--save") -> None:
+    """A run may save only to a folder with no checkpoint, or to the one whose last checkpoint it goes on from.
+
+    `start` is the step that it loaded from there, or None.
+    """
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise InputError(f"{flag} {root} is a file. Give a folder.")
+    if not (found := whole_checkpoints(root)) or (start is not None and step_of(found[-1]) <= start):
+        return
+    fix = "Pass the same folder as --load to go on from there"
+    if found[-1] != latest(root):
+        fix = f"To go on from there, write {step_of(found[-1])} into its {TRACKER} and --load it"
+    elif start is not None:
+        fix = f"This run starts after step {start}. Go on from the last one"
+    raise InputError(
+        f"{flag} {root} holds checkpoints up to {found[-1].name}, which this run would overwrite. "
+        f"{fix}, or save elsewhere."
+    )
+
+
+@contextlib.contextmanager
+def held(root: str, flag: str = "--save") -> Iterator[None]:
+    """Make the folder, prove that it can be written, and keep other jobs out of it. One rank does this."""
+    with contextlib.ExitStack() as exits:
+        try:
+            os.makedirs(root, exist_ok=True)
+            if not lock(exits.enter_context(open(Path(root) / _LOCK, "ab"))):
+                raise InputError(
+                    f"{flag} {root}: another job is saving there now. Wait for it to end, or save elsewhere."
+                )
+            with tempfile.TemporaryFile(dir=root, buffering=0) as probe:
+                probe.write(b"0")
+        except OSError as error:
+            raise InputError(
+                f"{flag} {root} cannot be written: {error.strerror}. Give a writable folder with free space."
+            ) from None
+        yield
+
+
+def begin_save(root: str | Path, step: int) -> None:
+    """Until `end_save`, the step's folder is no checkpoint, and a later launch may write it again."""
+    write_atomically(Path(root) / _SAVING, str(step))
+
+
+def end_save(root: str | Path) -> None:
+    (Path(root) / _SAVING).unlink(missing_ok=True)
+
+
+def refuse_outputs_in_checkpoints(args: Any) -> None:
+    """A step's folder belongs to its checkpoint. A save replaces it, and Megatron may remove it."""
+    roots = {Path(os.path.realpath(root)) for root in (args.save, args.load) if root}
+    for name in ("save", "run_dir", "tensorboard_dir"):
+        path = Path(os.path.realpath(given)) if (given := getattr(args, name, None)) else Path()
+        for folder in (path, *path.parents):
+            is_loaded = is_same(str(folder), args.load)
+            if _STEP_FOLDER.fullmatch(folder.name) and (folder.parent in roots or is_loaded):
+                raise InputError(
+                    f"--{name.replace('_', '-')} {given} is inside the checkpoint {folder}. Give another folder."
+                )
+
+
 def to_load(args: argparse.Namespace) -> Path | None:
     """The checkpoint that `args` resume from, or None. Refuses settings that would lose a checkpoint."""
-    same = bool(args.load and args.save) and os.path.realpath(args.load) == os.path.realpath(args.save)
+    refuse_outputs_in_checkpoints(args)
+    found = None
+    if args.load and args.ckpt_step:
+        found = step_folder(args.load, args.ckpt_step)
+    elif args.load:
+        found = Path(args.load) if _STEP_FOLDER.fullmatch(Path(args.load).name) else latest(args.load)
+    same = is_same(args.load, args.save)
     if args.save:
-        if Path(args.save).exists() and not Path(args.save).is_dir():
-            raise InputError(f"--save {args.save} is a file. Give a folder.")
-        last = latest(args.save)
-        if last and not (same and (not args.ckpt_step or step_folder(args.save, args.ckpt_step) == last)):
-            raise InputError(
-                f"--save {args.save} holds checkpoints up to {last.name}, which this run would overwrite. "
-                "Pass the same folder as --load to go on from there, or save elsewhere."
-            )
-    if not args.load:
-        return None
-    if args.ckpt_step:
-        found: Path | None = step_folder(args.load, args.ckpt_step)
-    else:
-        found = Path(args.load) if re.fullmatch(r"iter_\d+", Path(args.load).name) else latest(args.load)
-    if found is None and same:
-        return None  # the first launch of a job that resumes itself
-    if found is None or not found.is_dir():
+        goes_on = found is not None and is_same(str(found.parent), args.save)
+        refuse_to_overwrite(args.save, step_of(found) if found and goes_on else None)
+    if not args.load or (found is None and same):
+        return None  # or the first launch of a job that resumes itself
+    if found is None or not os.path.isdir(found):
         raise InputError(
             f"--load: there is no checkpoint at {found or args.load}. Check the path, or drop --load."
         )

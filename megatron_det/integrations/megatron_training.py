@@ -19,6 +19,7 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, setup
 from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
+from megatron_det.integrations.script_outputs import ScriptOutputs
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 
@@ -88,6 +89,7 @@ class _Attachment:
         scripts.choose_backend(self.patches, self.backend, self.groups_exist)
         for name in ("validate_args", "load_checkpoint", "save_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
+        ScriptOutputs().install(self.patches)
         if self.settings.guarantee == Guarantee.LAYOUT:
             InvariantScript().install(self.patches)
 

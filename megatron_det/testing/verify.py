@@ -7,17 +7,16 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_det.errors import InputError
+from megatron_det.integrations import outputs
 from megatron_det.integrations.megatron_training import split_flags
 from megatron_det.launch import launcher
-from megatron_det.records.compare import Comparison
-from megatron_det.records.run import load_run
+from megatron_det.records.compare import Comparison, in_order, is_measurement
+from megatron_det.records.run import Run, load_run
 from megatron_det.trace import compare_with_traces
 from megatron_det.trainer import arguments
-
-# Flags that name where a run writes. Each launch gets a folder of its own for them.
-_OUTPUTS = {"--save": "checkpoints", "--tensorboard-dir": "tensorboard"}
 
 
 class LaunchFailed(Exception):
@@ -66,28 +65,48 @@ class Recipe:
         return Recipe(self.script, flags), ranks
 
     def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, perturbed: bool = False) -> None:
-        """Run it in new processes, with its record and everything else that it writes under `run_dir`."""
-        paths, flags = take_flags(self.flags, "--load", *_OUTPUTS)
-        load, save = paths["--load"], paths["--save"]
-        # A job that resumes itself has nothing to load before its first launch.
-        if load and (load != save or any(Path(load).glob("latest_*"))):
-            flags += ["--load", load]
-        for flag, name in _OUTPUTS.items():
-            if paths[flag]:
-                flags += [flag, f"{run_dir}-{name}"]
+        """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`."""
         ranks = ["--nproc", str(nproc)] if nproc else []
         command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
-        argv = [*command, *flags, *more_flags, "--run-dir", str(run_dir)]
-        if status := launcher.launch_afresh(argv, os.environ, 2, perturbed=perturbed):
+        argv = [*command, *self.flags, *more_flags, "--run-dir", str(run_dir)]
+        env = {**os.environ, **outputs.environment(run_dir)}
+        if status := launcher.launch_afresh(argv, env, 2, perturbed=perturbed):
             raise LaunchFailed(status)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfLaunches(Comparison):
+    """Launches of one command owe the same steps and metrics. `lacking` names the first that one did not record."""
+
+    lacking: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        return "incomplete" if self.lacking and super().verdict == "identical" else super().verdict
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "lacking": self.lacking}
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [super().__str__(), self.lacking]))
+
+
+def _lacking(a: Run, b: Run) -> str | None:
+    for has, other in ((a, b), (b, a)):
+        for step, line in has.steps.items():
+            absent = [name for name in line.keys() - other.steps.get(step, {}) if not is_measurement(name)]
+            if absent or step not in other.steps:
+                what = f"{in_order(absent)[0]} at step" if step in other.steps else "step"
+                return f"{other.path} lacks {what} {step}. verify needs every step from every launch."
+    return None
 
 
 def compare(first: Path, second: Path) -> Comparison:
     """Two launches' records. The folders that each was given to write in are no difference between them."""
-    comparison = compare_with_traces(load_run(first), load_run(second))
-    folders = {flag.removeprefix("--").replace("-", "_") for flag in _OUTPUTS}
-    others = {name: pair for name, pair in comparison.arguments.items() if name not in folders}
-    return dataclasses.replace(comparison, arguments=others)
+    found = compare_with_traces(load_run(first), load_run(second))
+    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    fields["arguments"] = {name: pair for name, pair in found.arguments.items() if name not in outputs.NAMES}
+    return _OfLaunches(**fields, lacking=_lacking(found.a, found.b))
 
 
 def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
@@ -124,7 +143,9 @@ def _tracing(first: int, last: int) -> list[str]:
 
 
 def claim(folder: Path, names: Sequence[str]) -> list[Path]:
-    """A run folder under `folder` for each name. None may exist yet."""
-    if used := [name for name in names if (folder / name).exists()]:
-        raise InputError(f"{folder / used[0]} holds an earlier run. Give another --run-dir, or remove it.")
-    return [folder / name for name in names]
+    """A run folder under `folder` for each name. None may exist yet, nor anything else that a launch writes."""
+    for run_dir in (run_dirs := [folder / name for name in names]):
+        for path in (str(run_dir), *(outputs.place(run_dir, argument) for argument in outputs.NAMES)):
+            if os.path.lexists(path):
+                raise InputError(f"{path} holds an earlier run. Give another --run-dir, or remove it.")
+    return run_dirs

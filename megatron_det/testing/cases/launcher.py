@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_det import determinism
 from megatron_det.compat import stack
 from megatron_det.errors import InputError
-from megatron_det.integrations import setup
+from megatron_det.integrations import outputs, setup
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import jitter, launcher, processes
 from megatron_det.launch.processes import Process, ProcessFailure
@@ -32,13 +32,15 @@ class Launcher:
         self._servers: dict[str, Process] = {}
 
     def launch(self, flags: Sequence[str], env: Mapping[str, str], log: Path, *, again: bool) -> int:
-        """Returns the exit status. A launch made `again` shares no process with one that is not.
+        """Returns the exit status. The launch writes beside `log`, whatever paths a script has.
 
-        It so has its own hash seed and address layout, and its timing is perturbed.
+        One made `again` shares no process with one that is not. It so has
+        its own hash seed and address layout, and its timing is perturbed.
         """
         log.write_text("")
         if self._script is not None or stack.gpu_in_use():
             command = ["pretrain"] if self._script is None else ["run", self._script]
+            env = {**env, **outputs.environment(log.parent)}
             return launcher.launch_afresh([*command, *flags], env, log, perturbed=again)
         try:
             return self._fork(flags, {**env, jitter.VARIABLE: str(int(again))}, log)

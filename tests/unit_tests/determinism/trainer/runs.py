@@ -49,3 +49,9 @@ def train_each(runs, folder):
 def steps(run_dir):
     """The record's lines. Floats round-trip exactly, and `state` digests every bit of the state."""
     return [json.loads(line) for line in (Path(run_dir) / "steps.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    """Every file's bytes. A lock file is always empty, and is left out."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path: path.read_bytes() for path in files}
