@@ -83,6 +83,8 @@ _FUSED_AUX_LOSS = on("moe_router_aux_loss_fusion") | (
 )
 _ENGINE = machine_has(lambda: probes.transformer_engine_version())
 _ORDERED_AUX_LOSS = machine_has(lambda: probes.fused_aux_loss_is_deterministic())
+_OWN_BUFFERS = "It reduces floating-point gradients in buffers of its own."
+_STATISTICS = "The router keeps statistics of the microbatches that its rank has seen."
 _CACHED = "Quantised weights are cached by a rank's first microbatch, and used by its others."
 
 # fmt: off
@@ -98,7 +100,7 @@ FEATURES = (
     Feature("mixture of experts", MOE, (_C, _G, _G)),
     Feature("sequence parallelism", on("sequence_parallel"), (_C, _C, _C)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
-            (_U, _U, _U)),
+            (_K, _K, _K)),
     Feature("off-by-one and learnable softmax", other_than("softmax_type", "vanilla"), (_U, _U, _U)),
     Feature("experts' parameters in one grouped tensor",
             on("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_use_grouped_tensor"), (_U, _U, _U)),
@@ -190,8 +192,7 @@ FEATURES = (
             (_U, _R, _R), "They sum over NVLink in their own kernels.", "Use another --transformer-impl."),
 
     # Arithmetic that depends on who holds which microbatch, layer or shard.
-    Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"),
-            (_U, _U, _U)),
+    Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"), (_K, _K, _K)),
     Feature("deferred weight gradients",
             on("delay_wgrad_compute", "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
                "overlap_dispatch_backward_with_experts_wgrad"),
@@ -203,10 +204,11 @@ FEATURES = (
             differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & MOE, (_C, _C, _R),
             "Experts then have other data-parallel groups than the rest of the model.",
             "Remove --expert-tensor-parallel-size."),
-    Feature("context parallelism", above_one("context_parallel_size"), (_U, _U, _R),
+    Feature("context parallelism", above_one("context_parallel_size"), (_K, _K, _R),
             "It splits one microbatch's gradient over ranks.", "Pass --context-parallel-size 1."),
-    Feature("FSDP", on("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2"), (_U, _U, _R),
-            "It reduces floating-point gradients in buffers of its own.", "Use --use-distributed-optimizer."),
+    Feature("Megatron-FSDP", on("use_megatron_fsdp", "use_custom_fsdp"), (_K, _K, _R),
+            _OWN_BUFFERS, "Use --use-distributed-optimizer."),
+    Feature("torch's FSDP2", on("use_torch_fsdp2"), (_U, _U, _R), _OWN_BUFFERS, "Use --use-distributed-optimizer."),
     Feature("sharded weight rematerialisation",
             above_one("gtp_weight_remat_size", "expert_gtp_weight_remat_size")
             | differs("tensor_parallel_num_weight_shards", "tensor_model_parallel_size")
@@ -220,12 +222,12 @@ FEATURES = (
             "Pass --num-distributed-optimizer-instances 1."),
     Feature("averaging in the collective", on("average_in_collective", "ddp_average_in_collective"),
             (_C, _C, _R), "It divides by the data-parallel size.", "Remove --ddp-average-in-collective."),
-    Feature("fp16", on("fp16"), (_U, _U, _R),
+    Feature("fp16", on("fp16"), (_K, _K, _R),
             "Its dynamic loss scale moves gradients off the fixed grid.", "Use --bf16."),
-    Feature("FP8 with delayed scaling", DELAYED_SCALING, (_U, _U, _R),
+    Feature("FP8 with delayed scaling", DELAYED_SCALING, (_K, _K, _R),
             "Its scales come from the microbatches that a rank saw before.", "Train in bf16."),
     Feature("FP8 with tensorwise or blockwise scaling",
-            on("fp8") & one_of("fp8_recipe", "tensorwise", "blockwise"), (_U, _U, _R), _CACHED, "Train in bf16."),
+            on("fp8") & one_of("fp8_recipe", "tensorwise", "blockwise"), (_K, _K, _R), _CACHED, "Train in bf16."),
     Feature("MXFP8 and custom quantisation",
             (on("fp8") & other_than("fp8_recipe", "delayed", "tensorwise", "blockwise")) | on("use_kitchen"),
             (_U, _U, _R), _CACHED, "Train in bf16."),
@@ -238,13 +240,13 @@ FEATURES = (
     Feature("per-token loss averaging", on("calculate_per_token_loss"), (_C, _C, _R),
             "It rescales the gradients on a path of its own.", "Remove --calculate-per-token-loss."),
     Feature("MoE balancing across microbatches",
-            (one_of("moe_router_load_balancing_type", "global_aux_loss", "quantile_balancing")
-             | on("moe_router_enable_expert_bias")) & MOE,
-            (_U, _U, _R), "The router keeps statistics of the microbatches that its rank has seen.",
-            "Balance with aux_loss or seq_aux_loss, without an expert bias."),
+            one_of("moe_router_load_balancing_type", "global_aux_loss", "quantile_balancing") & MOE,
+            (_U, _U, _R), _STATISTICS, "Balance with aux_loss or seq_aux_loss."),
+    Feature("the router's expert bias", on("moe_router_enable_expert_bias") & MOE, (_K, _K, _R),
+            _STATISTICS, "Remove --moe-router-enable-expert-bias."),
     Feature("forced MoE routing", on("moe_router_force_load_balancing", "moe_router_force_biased"),
             (_U, _U, _R), "It draws router logits from a stream seeded by rank.", "Turn it off."),
-    Feature("multi-token prediction", on("mtp_num_layers"), (_U, _U, _R),
+    Feature("multi-token prediction", on("mtp_num_layers"), (_K, _K, _R),
             "It adds a copy of the embedding and a loss scaled by the rank's microbatch count.",
             "Remove --mtp-num-layers."),
     Feature("hybrid models and experimental attention",

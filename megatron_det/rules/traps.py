@@ -11,6 +11,7 @@ from megatron_det.rules.conditions import (
     machine_has,
     off,
     on,
+    one_of,
     other_than,
     where,
 )
@@ -43,6 +44,9 @@ def check_traps(
 
 
 _CHECKPOINTS = on("save", "load")
+_UNSHARDED_GRADIENTS = one_of("data_parallel_sharding_strategy", "no_shard", "optim") | (
+    where(lambda size: size == 1, "data_parallel_size") & ~above_one("context_parallel_size")
+)
 
 # fmt: off
 TRAPS = (
@@ -70,6 +74,11 @@ TRAPS = (
          "Up to Transformer Engine 2.18, FusedAdam counts no steps for a parameter group that is empty on a "
          "rank. If the first pipeline stage has such a group, a resume can lose its bias correction.",
          "Upgrade Transformer Engine."),
+    Trap("fused accumulation in Megatron-FSDP",
+         on("gradient_accumulation_fusion") & on("use_megatron_fsdp") & _UNSHARDED_GRADIENTS,
+         "Where Megatron-FSDP does not shard the gradients, Megatron's own linear layers, such as the output layer, "
+         "keep only the last microbatch's gradient. The run repeats, and is wrong.",
+         "Pass --no-gradient-accumulation-fusion."),
     Trap("the GPU sniff test", on("gpu_sniff_test_interval"),
          "It draws from the generator that dropout uses, and runs once more at each resume.",
          "Remove --gpu-sniff-test-interval if the model draws random numbers."),

@@ -53,6 +53,7 @@ REFUSED = [
     (LAYOUT, {"expert_tensor_parallel_size": 1, "tensor_model_parallel_size": 2, **MOE}),
     (LAYOUT, {"context_parallel_size": 2}),
     (LAYOUT, {"use_megatron_fsdp": True}),
+    (LAYOUT, {"use_torch_fsdp2": True}),
     (LAYOUT, {"tensor_parallel_num_weight_shards": 4, "tensor_model_parallel_size": 2}),
     (LAYOUT, {"num_distributed_optimizer_instances": 2}),
     (LAYOUT, {"average_in_collective": True}),

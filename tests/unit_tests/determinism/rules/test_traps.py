@@ -22,6 +22,7 @@ CASES = [
     {"fp8_param_gather": True},
     {"exp_avg_dtype": "fp8"},
     {"pipeline_model_parallel_size": 2, "use_distributed_optimizer": False, "save": "d"},
+    {"gradient_accumulation_fusion": True, "use_megatron_fsdp": True, "data_parallel_size": 1},
     {"gpu_sniff_test_interval": 5},
     {"rl_partial_rollouts": True, "perform_rl_step": True},
     {"logits_load_ignore_errors": True},
@@ -50,6 +51,26 @@ def test_a_trap_warns_where_it_applies(monkeypatch, trap, settings):
     if trap.unless:
         assert named(env={trap.unless: "1"}) == []
         assert trap.unless not in check(Namespace(**settings)).defaults
+
+
+@pytest.mark.parametrize(
+    ("strategy", "dp", "cp", "warns"),
+    [
+        ("optim", 2, 1, True),
+        ("no_shard", 2, 1, True),
+        ("optim_grads", 2, 1, False),
+        ("optim_grads", 1, 2, False),
+    ],
+)
+def test_fused_accumulation_is_safe_where_fsdp_shards_the_gradients(strategy, dp, cp, warns):
+    args = Namespace(
+        gradient_accumulation_fusion=True,
+        use_megatron_fsdp=True,
+        data_parallel_sharding_strategy=strategy,
+        data_parallel_size=dp,
+        context_parallel_size=cp,
+    )
+    assert bool(check_traps([args], Guarantee.MODE, {}, gpu=False)) == warns
 
 
 def test_only_the_newest_megatron_requantises_on_load():

@@ -53,7 +53,9 @@ class Recipe:
     ranks: int
     tolerance: float = 0.02
     env: dict = dataclasses.field(default_factory=dict)
-    alone: str = "--no-load-optim"  # one step needs no optimizer state, which most formats tie to their layout
+    alone: str = (
+        "--no-load-optim"  # one step needs no optimizer state, which most formats tie to their layout
+    )
 
 
 RECIPES = {
@@ -69,7 +71,7 @@ RECIPES = {
         f"{FP8} delayed --global-batch-size 3", "", 3, 0.1, {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
     ),
     "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
-    # Its weights are part of the optimizer's state. On one rank, the fusion loses gradients: see test_fsdp.py.
+    # Its weights are part of the optimizer's state. On one rank, the fusion loses gradients.
     "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3, alone="--no-gradient-accumulation-fusion"),
 }
 

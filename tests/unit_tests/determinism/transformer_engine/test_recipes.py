@@ -3,6 +3,7 @@
 import types
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from megatron_det.records.run import load_run
@@ -78,3 +79,28 @@ def test_the_record_says_whose_kernels_ran(ran):
         == (ran.device == "stand-ins")
         == (platform["device"] == "cpu")
     )
+
+
+@pytest.mark.parametrize("name", ["deepseek", "context", "fp8-blockwise", "fp8-delayed", "fp16", "fsdp"])
+def test_it_repeats_on_native_collectives(name, device, tmp_path):
+    recipe = RECIPES[name]
+    if device == "gpu" and torch.cuda.device_count() < recipe.ranks:
+        pytest.skip("native NCCL needs a GPU for each rank")
+    for run in "ab":
+        flags = (
+            f"{recipe.model} {recipe.layout} --deterministic-mode --train-iters 2 --run-dir {tmp_path / run}"
+        )
+        _, native_sums = launch(recipe.ranks, flags, env=recipe.env)
+        assert native_sums
+    first, second = steps(tmp_path / "a")
+    assert steps(tmp_path / "b") == [first, second] and first["state"] != second["state"]
+
+
+def test_fsdp_on_one_rank_loses_fused_gradients_and_gets_a_warning(device, tmp_path):
+    def run(name, flags):
+        flags = f"{RECIPES['fsdp'].model} {flags} --deterministic-mode --train-iters 1 --run-dir {tmp_path / name}"
+        said, _ = launch(1, flags)
+        return steps(tmp_path / name)[0]["grad-norm"], any("last microbatch" in text for text in said)
+
+    (lossy, warned), (whole, also) = run("fused", ""), run("plain", "--no-gradient-accumulation-fusion")
+    assert lossy < 0.9 * whole and warned and not also
