@@ -92,7 +92,10 @@ def write(tensor: Any, values: Tensor, quantizer: Any, *, skip: bool = False) ->
         return
     amax = fp8.amax_of(matrix)
     if scaling == _CURRENT and quantizer.with_amax_reduction:
-        dist.all_reduce(amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
+        # Through the C++ base class, as the compiled function goes, and not through torch.distributed's functions.
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+        dist.ProcessGroup.allreduce(quantizer._canonicalized_amax_reduction_group(), [amax], options).wait()
     if skip:
         return
     if scaling == DELAYED:

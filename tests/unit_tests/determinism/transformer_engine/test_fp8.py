@@ -114,13 +114,13 @@ def the_noop_flag_leaves_values_and_amax(te):
 
 @check
 def current_scaling_takes_the_amax_of_its_group(te):
-    def with_a_larger_peer(amax, op, group):
-        assert op == dist.ReduceOp.MAX and group is dist.group.WORLD
-        amax.clamp_(min=896.0)
+    def with_a_larger_peer(group, amaxes, options):
+        assert options.reduceOp == dist.ReduceOp.MAX and group is dist.group.WORLD
+        return mock.Mock(wait=lambda: amaxes[0].clamp_(min=896.0))
 
     for reduces, expected in ((True, 2.0), (False, 1.0)):
         quantizer = te.Float8CurrentScalingQuantizer(E4M3, "cpu", with_amax_reduction=reduces)
-        with mock.patch.object(dist, "all_reduce", with_a_larger_peer):
+        with mock.patch.object(dist.ProcessGroup, "allreduce", with_a_larger_peer):
             assert quantizer(torch.full((2, 2), 448.0))._scale_inv == expected
 
 
