@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.records.compare import Comparison
-from megatron_det.records.run import load_run
+from megatron_det.records.run import load_run, refuse_one_source
 from megatron_det.report import write_report
 from megatron_det.trace import compare_with_traces
 
@@ -16,13 +16,14 @@ def main(argv: Sequence[str]) -> int:
         prog="megatron-det diff",
         description="Compare two run records bit for bit, and show the first step and metric that differ. "
         "If both were traced, also show the rank and module where the difference began.",
-        epilog="Exit status: 0 identical, 1 they differ or one did not finish, 2 unusable input.",
+        epilog="Exit status: 0 identical, 1 they differ or a record is not whole, 2 unusable input.",
     )
     parser.add_argument("a", metavar="A", help="a run's --run-dir")
     parser.add_argument("b", metavar="B", help="the other run's")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write it as one page that works offline")
     args = parser.parse_args(argv)
+    refuse_one_source(args.a, args.b)
     comparison = compare_with_traces(load_run(args.a), load_run(args.b))
     if args.html is not None:
         write_report(comparison, args.html)

@@ -9,10 +9,12 @@ from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.errors import InputError
 from megatron_det.golden.compare import compare_golden
-from megatron_det.golden.sources import load_metrics, to_record
+from megatron_det.golden.coverage import describe_recorded
+from megatron_det.golden.sources import load_metrics, load_to_record, to_record
 from megatron_det.golden.values import write_golden
 from megatron_det.records import run
-from megatron_det.records.compare import describe_steps
+from megatron_det.records.steps import describe_steps
+from megatron_det.text import printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,25 +54,22 @@ def _record(args: argparse.Namespace) -> int:
     name = Path(args.output).name
     if not name or os.path.isdir(args.output) or name in (run.HEADER, run.STEPS) or "tfevents" in name:
         raise InputError(f"-o {args.output} names a folder or a part of a run. Name a golden file.")
-    metrics = load_metrics(args.run)
+    metrics = load_to_record(args.run, args.metric)
     series = to_record(metrics, args.metric)
     write_golden(args.output, series)
     steps = sorted({step for one in series.values() for step in one.values})
+    notes = [*metrics.notes, *describe_recorded(series, len(steps), metrics)]
     if args.json:
-        print_json(
-            {"golden": args.output, "metrics": list(series), "steps": len(steps), "notes": metrics.notes}
-        )
+        print_json({"golden": args.output, "metrics": list(series), "steps": len(steps), "notes": notes})
         return HOLDS
     width = ", as float32, which is all that TensorBoard holds" if next(iter(series.values())).float32 else ""
-    print(
-        f"Wrote {args.output}: {', '.join(series)} over {describe_steps(steps)}{width}.",
-        *metrics.notes,
-        sep="\n",
-    )
+    wrote = f"Wrote {args.output}: {', '.join(series)} over {describe_steps(steps)}{width}."
+    print(printable([wrote, *notes]))
     return HOLDS
 
 
 def _compare(args: argparse.Namespace) -> int:
+    run.refuse_one_source(args.golden, args.actual)
     golden, actual = load_metrics(args.golden), load_metrics(args.actual)
     comparison = compare_golden(golden, actual, metrics=args.metric, approximate=args.approximate)
     if args.json:

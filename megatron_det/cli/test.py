@@ -31,7 +31,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--nproc", type=count, metavar="N", help="ranks (default: GPUS_PER_NODE, or 8)")
     strictness = parser.add_mutually_exclusive_group().add_argument
     strictness("--update", action="store_true", help="rewrite this platform's values, and show what moved")
-    strictness("--require-goldens", action="store_true", help="fail where this platform has no values")
+    strictness(
+        "--require-goldens", action="store_true", help="fail unless this platform's values cover the run"
+    )
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_det.errors import InputError
+from megatron_det.golden.coverage import cannot_have, is_due
 from megatron_det.golden.sources import is_loss
-from megatron_det.golden.values import STATE, Metrics, Series, as_sample
+from megatron_det.golden.values import Metrics, Series, as_sample
 from megatron_det.numerics.ulp import same_bits, to_float32, ulp_distance
-from megatron_det.records.compare import Difference, describe_steps, in_order, is_measurement
-from megatron_det.records.run import FORMAT_VERSION, Value
+from megatron_det.records import coverage
+from megatron_det.records.compare import Difference
+from megatron_det.records.metrics import DIGESTS, in_order, is_measurement
+from megatron_det.records.run import FORMAT_VERSION
+from megatron_det.records.steps import Span, Value, describe_steps
 from megatron_det.text import printable
 
 BITS, FLOAT32, DECIMALS, APPROXIMATE = "bit-exact", "float32", "five-decimals", "approximate"
@@ -38,10 +42,12 @@ class MetricResult:
     differences: list[Difference]
     """`a` is the golden value. Both are as they were compared: narrowed or rounded."""
     outliers_allowed: int = 0
+    unrecorded: Sequence[int] = ()
+    """The run's steps that had to have a golden value, and have none."""
 
     @property
     def holds(self) -> bool:
-        return not self.missing and len(self.differences) <= self.outliers_allowed
+        return not self.missing and not self.unrecorded and len(self.differences) <= self.outliers_allowed
 
     def to_json(self) -> dict[str, Any]:
         first = None
@@ -55,6 +61,7 @@ class MetricResult:
             "precision": self.precision,
             "steps": len(self.steps),
             "missing_steps": self.missing,
+            "unrecorded_steps": list(self.unrecorded),
             "differing_steps": len(self.differences),
             "first_difference": first,
         }
@@ -81,6 +88,8 @@ class MetricResult:
             )
         if self.missing:
             parts.append(f"missing at {describe_steps(self.missing)}" if self.steps else "missing")
+        if self.unrecorded:
+            parts.append(f"no golden values at {describe_steps(self.unrecorded)}")
         how = f"within {tolerance(self.metric):.0%}" if self.precision == APPROXIMATE else "equal"
         return f"{self.metric}: {'; '.join(parts) or f'{how} over {describe_steps(self.steps)}'}"
 
@@ -93,6 +102,8 @@ class GoldenComparison:
     actual: Metrics
     results: list[MetricResult]
     notes: list[str]
+    left_out: Sequence[coverage.LeftOut] = ()
+    """Every sample that only one side has and that fails nothing, measurements aside."""
 
     @property
     def holds(self) -> bool:
@@ -107,7 +118,10 @@ class GoldenComparison:
     @property
     def verdict(self) -> str:
         if self.holds:
-            return f"{self.actual.source} matches {self.golden.source} {_PHRASES[self.precision]}."
+            partly = ", except for what was not compared" * bool(self.left_out)
+            return f"{self.actual.source} matches {self.golden.source} {_PHRASES[self.precision]}{partly}."
+        if all(len(result.differences) <= result.outliers_allowed for result in self.results):
+            return f"{self.actual.source} is INCOMPLETE against {self.golden.source}: evidence is missing."
         return f"{self.actual.source} DIFFERS from {self.golden.source}, compared {_PHRASES[self.precision]}."
 
     def to_json(self) -> dict[str, Any]:
@@ -118,6 +132,7 @@ class GoldenComparison:
             "golden": self.golden.source,
             "actual": self.actual.source,
             "metrics": {result.metric: result.to_json() for result in self.results},
+            "left_out": [each.to_json() for each in self.left_out],
             "notes": self.notes,
         }
 
@@ -127,47 +142,70 @@ class GoldenComparison:
 
 
 def compare_golden(
-    golden: Metrics, actual: Metrics, *, metrics: Sequence[str] | None = None, approximate: bool = False
+    golden: Metrics,
+    actual: Metrics,
+    *,
+    metrics: Sequence[str] | None = None,
+    approximate: bool = False,
+    whole: bool = False,
 ) -> GoldenComparison:
-    """Hold `actual` to every sample of `golden`, or of its `metrics`. Nothing to compare is an `InputError`."""
-    names = in_order(set(metrics or golden.series))
+    """Hold `actual` to every sample of `golden`, or of its `metrics`. Nothing to compare is an `InputError`.
+
+    With `whole`, those metrics' golden values must also cover all of `actual`, at their own interval.
+    """
     notes = [*golden.notes, *actual.notes]
     notes += [f"{m.source} {m.unfinished_because}." for m in (golden, actual) if m.unfinished_because]
-    results, skipped = [], {name: "time or memory" for name in names if is_measurement(name)}
-    for name in names:
+    results, skipped, left_out, not_finite = [], {}, [], {}
+    for name in in_order({*golden.series, *actual.series, *(metrics or ())}):
         expected, found = (side.series.get(name, Series({})) for side in (golden, actual))
-        if name in skipped:
-            continue
-        if name == STATE:
-            shared = {step: value for step, value in expected.values.items() if step in found.values}
-            if approximate or not shared:
-                skipped[name] = "a digest is never near" if shared else "on one side only"
-                continue
-            expected = Series(shared)
-        if not expected.values:
-            if metrics:
-                raise InputError(
-                    f"{golden.source} has no samples of {name}. Record it again with that metric."
-                )
-            skipped[name] = "no golden samples"
+        if reason := _reason_to_skip(name, golden, actual, metrics, approximate):
+            skipped[name] = reason
+            if not is_measurement(name) and bool(expected.values) != bool(found.values):
+                side, source = ("golden", golden.source) if expected.values else ("actual", actual.source)
+                left_out.append(coverage.LeftOut(name, side, source, Span(expected.values or found.values)))
             continue
         if expected.by_position and 0 not in found.values:
             expected = _on_steps_of(found, expected)
             notes.append(f"{name} is a list from position 0, which was taken as the first sample logged.")
-        results.append(_compare(name, expected, found, approximate))
+        result = _compare(name, expected, found, approximate)
+        alone = [step for step in found.values if step not in expected.values]
+        if whole:
+            result = dataclasses.replace(result, unrecorded=list(filter(is_due(expected), alone)))
+        if alone and not result.unrecorded:
+            left_out.append(coverage.LeftOut(name, "actual", actual.source, Span(alone)))
+        not_finite[name] = Span(
+            step
+            for step in result.steps
+            if not coverage.is_finite(expected.values[step]) and not coverage.is_finite(found.values[step])
+        )
+        results.append(result)
     if not results:
         raise InputError(
             f"{golden.source} leaves nothing to compare ({_listed(skipped) or 'no metrics'}). "
             "Record a loss, a norm or a count."
         )
-    skipped |= {name: "no golden samples" for name in sorted(actual.series) if name not in golden.series}
+    notes += coverage.describe_not_finite(not_finite)
     if skipped:
         notes.append(f"Not compared: {_listed(skipped)}.")
-    end = max(step for result in results for step in (*result.steps, *result.missing))
-    later = {step for r in results if r.steps for step in actual.series[r.metric].values if step > end}
-    if later:
-        notes.append(f"The golden values end before {describe_steps(sorted(later))}.")
-    return GoldenComparison(golden, actual, results, notes)
+    notes += coverage.describe_left_out(each for each in left_out if each.metric not in skipped)
+    notes += coverage.describe_digests([*golden.series, *actual.series])
+    return GoldenComparison(golden, actual, results, notes, left_out)
+
+
+def _reason_to_skip(
+    name: str, golden: Metrics, actual: Metrics, metrics: Sequence[str] | None, approximate: bool
+) -> str | None:
+    if is_measurement(name):
+        return "time or memory"
+    if name in DIGESTS and approximate:
+        return "a digest is never near"
+    if not golden.series.get(name, Series({})).values:
+        if metrics and name in metrics:
+            raise InputError(f"{golden.source} has no samples of {name}. Record it again with that metric.")
+        return "no golden samples"
+    if metrics and name not in metrics:
+        return "not asked for"
+    return cannot_have(actual, name)
 
 
 def _listed(reasons: dict[str, str]) -> str:
@@ -200,7 +238,7 @@ def _compare(name: str, expected: Series, found: Series, approximate: bool) -> M
         if pair := _mismatch(name, precision, sides, expected.values[step], found.values[step]):
             differences.append(Difference(step, name, *pair))
     # As in Megatron-LM, a run that need not repeat may stray at one step in a hundred. Never to a NaN.
-    finite = all(isinstance(d.b, int | float) and math.isfinite(d.b) for d in differences)
+    finite = all(isinstance(d.b, int | float) and coverage.is_finite(d.b) for d in differences)
     outliers = min(max(len(steps) // 100, 1), 50, len(steps) // 2) if approximate and finite else 0
     missing = [step for step in expected.values if step not in found.values]
     return MetricResult(name, precision, steps, missing, differences, outliers)

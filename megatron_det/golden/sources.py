@@ -6,16 +6,17 @@ from pathlib import Path
 
 from megatron_det.errors import InputError
 from megatron_det.golden import tensorboard_events
-from megatron_det.golden.values import Metrics, Series, as_sample, load_golden
+from megatron_det.golden.values import Metrics, Series, as_sample, load_golden, refuse_too_large, sample_size
 from megatron_det.records import run
-from megatron_det.records.compare import is_measurement
+from megatron_det.records.metrics import is_measurement
 
 _OF_A_STEP = ("grad-norm", "params-norm", "num-zeros")
+_SAMPLED = 251  # a prime, so that it meets the lines with a digest or an evaluation at their true rate
 
 
 def load_metrics(given: str | os.PathLike[str]) -> Metrics:
     path = Path(given)
-    if os.path.isfile(path / run.HEADER) or (path.name in (run.HEADER, run.STEPS) and path.is_file()):
+    if os.path.isfile(path / run.HEADER) or run.folder_of(path) != path:
         return from_run(run.load_run(path))
     if os.path.exists(path) and tensorboard_events.event_files(path):
         return tensorboard_events.load_events(path)
@@ -27,13 +28,32 @@ def load_metrics(given: str | os.PathLike[str]) -> Metrics:
     return load_golden(path)
 
 
-def from_run(record: run.Run) -> Metrics:
+def load_to_record(given: str | os.PathLike[str], names: Sequence[str] | None) -> Metrics:
+    """`load_metrics`, but a run record whose golden file would be too large is refused before it is loaded."""
+    folder = run.folder_of(given)
+    if not all(os.path.isfile(folder / name) for name in (run.HEADER, run.STEPS)):
+        return load_metrics(given)
+    count, samples = run.sample_lines(folder, _SAMPLED)
+    size = sum(
+        sample_size(name, step, value)
+        for step, line in samples
+        for name, value in line.items()
+        if (name in names if names else not is_measurement(name))
+    )
+    refuse_too_large(f"The golden values of {folder}", size * count / max(len(samples), 1))
+    metrics = from_run(run.load_run(folder), names)
+    # Only a mistake needs the other metrics, for its message.
+    return metrics if metrics.series.keys() >= set(names or ()) else load_metrics(given)
+
+
+def from_run(record: run.Run, names: Sequence[str] | None = None) -> Metrics:
     found: dict[str, dict[int, run.Value]] = {}
     for step, line in record.steps.items():
         for name, value in line.items():
-            found.setdefault(name, {})[step] = value if isinstance(value, str) else as_sample(name, value)
+            if not names or name in names:
+                found.setdefault(name, {})[step] = value if isinstance(value, str) else as_sample(name, value)
     series = {name: Series(values) for name, values in found.items()}
-    return Metrics(str(record.path), series, unfinished_because=record.unfinished_because)
+    return Metrics(str(record.path), series, tuple(record.notes), record.unfinished_because)
 
 
 def is_loss(metric: str) -> bool:
@@ -43,7 +63,7 @@ def is_loss(metric: str) -> bool:
 def to_record(metrics: Metrics, names: Sequence[str] | None = None) -> dict[str, Series]:
     """The series that a golden file should hold: `names`, or by default those that repeat exactly."""
     if metrics.unfinished_because:
-        raise InputError(f"{metrics.source} {metrics.unfinished_because}. Record a run that finished.")
+        raise InputError(f"{metrics.source} {metrics.unfinished_because}. Record a whole run.")
     available = {name: series for name, series in metrics.series.items() if series.values}
     if not names:
         # TensorBoard also has settings, such as the batch size, that a run record lacks.

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_det.errors import InputError
 from megatron_det.golden.values import Metrics, Series, as_sample
 from megatron_det.numerics.ulp import same_bits
-from megatron_det.records.compare import is_measurement
+from megatron_det.records.metrics import is_measurement
 
 
 def event_files(path: Path) -> list[Path]:
@@ -41,7 +41,7 @@ def load_events(path: Path) -> Metrics:
         if not is_measurement(tag)
     ]
     series = {tag: Series(dict(sorted(values.items())), float32=True) for tag, values in found.items()}
-    return Metrics(str(path), series, tuple(notes))
+    return Metrics(str(path), series, tuple(notes), from_tensorboard=True)
 
 
 def _scalars(file: Path, notes: list[str]) -> Iterator[tuple[float, str, int, float]]:

@@ -1,6 +1,7 @@
 """Reading and writing golden values in Megatron-LM's JSON format. docs/ci.md has the format."""
 
 import dataclasses
+import io
 import itertools
 import json
 import math
@@ -11,11 +12,11 @@ from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.files import read_text, write_atomically
-from megatron_det.records.run import Value
+from megatron_det.records.metrics import DIGESTS
+from megatron_det.records.steps import Value
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 16
-STATE = "state"
 
 _FULL = "full"
 _ROUNDED = (None, "rounded_5_decimals")
@@ -45,6 +46,7 @@ class Metrics:
     series: dict[str, Series]
     notes: tuple[str, ...] = ()
     unfinished_because: str | None = None
+    from_tensorboard: bool = False
 
 
 def load_golden(path: str | os.PathLike[str]) -> Metrics:
@@ -76,17 +78,29 @@ def load_golden(path: str | os.PathLike[str]) -> Metrics:
 
 def write_golden(path: str | os.PathLike[str], series: Mapping[str, Series]) -> None:
     """Replace the file, or leave it as it was. Equal values give equal bytes."""
-    text = json.dumps({name: _entry(one) for name, one in series.items()}, indent=4) + "\n"
-    if len(text) > MAX_BYTES:
+    text = io.StringIO()
+    json.dump({name: _entry(one) for name, one in series.items()}, text, indent=4)
+    refuse_too_large(str(path), text.tell() + 1)
+    write_atomically(path, text.getvalue() + "\n")
+
+
+def sample_size(metric: str, step: int, value: Value) -> int:
+    """The bytes that a sample takes in a golden file."""
+    sample = value if isinstance(value, str) else as_sample(metric, value)
+    return len(f'{"":12}"{step}": {json.dumps(sample)},\n')
+
+
+def refuse_too_large(what: str, size: float) -> None:
+    if size > MAX_BYTES:
         raise InputError(
-            f"{path} would be over the limit of {MAX_BYTES >> 20} MiB. Record fewer metrics or a shorter run."
+            f"{what} would take about {size / 2**20:.0f} MiB, which is over the limit of {MAX_BYTES >> 20} MiB. "
+            "Choose fewer metrics with --metric, or record a shorter run."
         )
-    write_atomically(path, text)
 
 
 def as_sample(metric: str, number: float) -> int | float:
     """One type for each metric, so that 1 and 1.0 are the same sample, and counts are subtracted."""
-    if metric == "num-zeros" and math.isfinite(number) and number == int(number):
+    if metric == "num-zeros" and (isinstance(number, int) or number.is_integer()):
         return int(number)
     return number if isinstance(number, int) and abs(number) > 2**53 else float(number)
 
@@ -167,6 +181,8 @@ def _series(name: str, entry: Any) -> Series:
         steps, given = [_whole(key, "a step") for key in given], list(given.values())
     if len(set(steps)) < len(steps):
         raise ValueError("a step appears twice")
+    if isinstance(entry["values"], dict) and steps:
+        _check_ends(entry, min(steps), max(steps))
     values = {
         step: _sample(name, step, value)
         for step, value in sorted(zip(steps, given, strict=True), key=lambda pair: pair[0])
@@ -174,10 +190,17 @@ def _series(name: str, entry: Any) -> Series:
     }
     return Series(
         values,
-        rounded=precision != _FULL and name != STATE,
+        rounded=precision != _FULL and name not in DIGESTS,
         float32=width == "float32",
         by_position=isinstance(entry["values"], list) and steps[:1] == [0],
     )
+
+
+def _check_ends(entry: Any, first: int, last: int) -> None:
+    """Megatron-LM's last sample may come less than an interval before its "end_step"."""
+    declared = start, end, interval = [entry.get(key) for key in ("start_step", "end_step", "step_interval")]
+    if all(type(each) is int for each in declared) and max(first - max(start, 1), end - last) >= interval > 0:
+        raise ValueError(f"it declares steps {start} to {end}, and has values from {first} to {last}")
 
 
 def _whole(given: object, what: str) -> int:
@@ -187,7 +210,7 @@ def _whole(given: object, what: str) -> int:
 
 
 def _sample(name: str, step: int, value: Any) -> Value:
-    if name == STATE:
+    if name in DIGESTS:
         if isinstance(value, str):
             return value
         raise ValueError(f"step {step} is {_short(value)}, not a digest")

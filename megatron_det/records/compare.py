@@ -2,24 +2,16 @@
 
 import dataclasses
 import math
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from megatron_det.errors import InputError
 from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
-from megatron_det.records import fingerprint
-from megatron_det.records.run import FORMAT_VERSION, Line, Run, Value
-from megatron_det.text import printable
-
-# The order in which a step computes them. Other metrics come after the loss.
-_ORDER = {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, "state": 5}
-_MEASURED = re.compile(r"(^|[-_/ ])(time|throughput|mem|memory)($|[-_/ ])")
-
-
-def is_measurement(metric: str) -> bool:
-    """Whether the metric is a time or an amount of memory, which never repeats."""
-    return bool(_MEASURED.search(metric.lower()))
+from megatron_det.records import coverage, fingerprint
+from megatron_det.records.metrics import STATE, in_order, is_measurement
+from megatron_det.records.run import FINISHED, FORMAT_VERSION, Run
+from megatron_det.records.steps import Line, Value, describe_steps, paired
+from megatron_det.text import count_of, printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +72,10 @@ class Comparison:
     a: Run
     b: Run
     steps: list[int]
-    """The steps that both runs have."""
+    """The steps at which something was compared."""
     metrics: list[str]
     not_compared: list[str]
+    """The metrics that were compared at no step."""
     differences: list[Difference]
     """The first difference in each metric, earliest first."""
     differing_steps: int
@@ -90,6 +83,12 @@ class Comparison:
     platform: dict[str, tuple[Any, Any]]
     trace: TraceFindings | None = None
     """What the traces show. `compare_with_traces` fills it in."""
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The number of steps at which each of `metrics` was compared."""
+    left_out: list[coverage.LeftOut] = dataclasses.field(default_factory=list)
+    """Every sample that only one run has, measurements aside."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on all that limits the verdict, `left_out` included. They belong wherever it is shown."""
 
     @property
     def origin(self) -> Origin | None:
@@ -101,7 +100,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """One of "identical", "differs", and "incomplete": no difference, but a run did not finish."""
+        """One of "identical", "differs", and "incomplete": no difference, but a record is not whole."""
         if self.differences or self.origin:
             return "differs"
         return "identical" if self.a.finished and self.b.finished else "incomplete"
@@ -110,11 +109,16 @@ class Comparison:
     def identical(self) -> bool:
         return self.verdict == "identical"
 
+    @property
+    def incomplete_because(self) -> str:
+        ended = all(run.header.get("status") == FINISHED for run in (self.a, self.b))
+        return "a record is not whole" if ended else "a run did not finish"
+
     def steps_to_trace(self) -> tuple[int, int]:
         """From just after the last state that both runs share, to their first difference."""
         last = self.first.step if self.first else self.steps[-1]
         runs = self.a, self.b
-        equal = (s for s in reversed(self.steps) if s < last and all("state" in r.steps[s] for r in runs))
+        equal = (s for s in reversed(self.steps) if s < last and all(STATE in r.steps[s] for r in runs))
         return next(equal, self.steps[0] - 1) + 1, last
 
     def to_json(self) -> dict[str, Any]:
@@ -126,11 +130,19 @@ class Comparison:
             "origin": self.origin and self.origin.to_json(),
             "trace": self.trace and self.trace.to_json(),
             "differences": [difference.to_json() for difference in self.differences],
-            "steps": {**_span(self.steps), "differing": self.differing_steps},
+            "steps": {
+                "first": self.steps[0],
+                "last": self.steps[-1],
+                "count": len(self.steps),
+                "differing": self.differing_steps,
+            },
             "metrics": self.metrics,
+            "compared_steps": self.counts,
             "not_compared": self.not_compared,
+            "left_out": [each.to_json() for each in self.left_out],
+            "notes": self.notes,
             "runs": {
-                name: {"path": str(run.path), "finished": run.finished, "steps": _span(list(run.steps))}
+                name: {"path": str(run.path), "finished": run.finished, "steps": run.span.to_json()}
                 for name, run in (("a", self.a), ("b", self.b))
             },
             "arguments": {name: {"a": a, "b": b} for name, (a, b) in self.arguments.items()},
@@ -146,18 +158,16 @@ class Comparison:
         elif self.origin:
             lines = [f"The runs differ in their traces, though their records agree over {compared}."]
         elif self.identical:
-            lines = [f"The runs are bit-identical over {compared}: {', '.join(self.metrics)}."]
+            names = (
+                f"{metric} (at {count_of(count, 'step')})" if count < len(self.steps) else metric
+                for metric, count in self.counts.items()
+            )
+            lines = [f"The runs are bit-identical over {compared}: {', '.join(names)}."]
         else:
-            lines = [f"Incomplete: nothing differs over {compared}, but a run did not finish."]
+            lines = [f"Incomplete: nothing differs over {compared}, but {self.incomplete_because}."]
         if self.trace:
             lines += self.trace.lines()
-        for run in (self.a, self.b):
-            if not run.finished:
-                lines.append(f"{run.path} {run.unfinished_because}.")
-            if len(run.steps) > len(self.steps):
-                lines.append(f"{run.path} has {describe_steps(list(run.steps))}; the rest were not compared.")
-        if self.not_compared:
-            lines.append(f"Not compared (measured, or in one run only): {', '.join(self.not_compared)}.")
+        lines += self.notes
         for title, entries in (("Arguments", self.arguments), ("Platform", self.platform)):
             if entries:
                 lines.append(f"{title}, {self.a.path} against {self.b.path}:")
@@ -168,30 +178,32 @@ class Comparison:
 
 def compare_runs(a: Run, b: Run) -> Comparison:
     """Compare every step and metric that both runs have. Nothing in common is an `InputError`."""
-    steps = [step for step in a.steps if step in b.steps]
-    if not steps:
-        raise InputError(
-            f"the runs have no step in common: {a.path} has {describe_steps(list(a.steps))}, and {b.path} "
-            f"has {describe_steps(list(b.steps))}. Compare runs that overlap."
-        )
-    seen: set[str] = set()
-    shared: set[str] = set()
+    steps, seen = [], coverage.Coverage(str(a.path), str(b.path))
     firsts: dict[str, Difference] = {}
     differing_steps = 0
-    for step in steps:
-        left, right = a.steps[step], b.steps[step]
-        seen.update(left, right)
-        shared.update(left.keys() & right.keys())
-        found = list(line_differences(step, left, right))
-        differing_steps += bool(found)
-        for difference in found:
-            firsts.setdefault(difference.metric, difference)
-    metrics = [metric for metric in in_order(shared) if not is_measurement(metric)]
-    if not metrics:
+    for step, left, right in paired(a.steps, b.steps):
+        if seen.add(step, left, right):
+            steps.append(step)
+            found = list(line_differences(step, left, right))
+            differing_steps += bool(found)
+            for difference in found:
+                firsts.setdefault(difference.metric, difference)
+    if not steps and not any(step in b.steps for step in a.steps):
+        raise InputError(
+            f"the runs have no step in common: {a.path} has {a.span}, and {b.path} has {b.span}. "
+            "Compare runs that overlap."
+        )
+    if not steps:
         raise InputError(
             f"{a.path} and {b.path} have no metric in common at any step. Record the same metrics in both."
         )
 
+    metrics, left_out = in_order(seen.compared), seen.left_out()
+    recorded = {*metrics, *(each.metric for each in left_out)}
+    notes = [*_about_the_records(a, b), *coverage.describe_not_finite(seen.not_finite)]
+    notes += [*coverage.describe_left_out(left_out), *coverage.describe_digests(recorded)]
+    if seen.measured:
+        notes.append(f"Not compared: {', '.join(in_order(seen.measured))} (time or memory).")
     step = next((difference.step for difference in firsts.values()), steps[-1])
     launches = a.launch_at(step), b.launch_at(step)
     return Comparison(
@@ -199,26 +211,29 @@ def compare_runs(a: Run, b: Run) -> Comparison:
         b,
         steps,
         metrics,
-        in_order(seen.difference(metrics)),
+        in_order((recorded | seen.measured).difference(metrics)),
         list(firsts.values()),
         differing_steps,
         fingerprint.differences(*map(_settings, launches)),
         fingerprint.differences(*(launch.get("platform") or {} for launch in launches)),
+        counts={metric: seen.compared[metric] for metric in metrics},
+        left_out=left_out,
+        notes=notes,
     )
 
 
-def describe_steps(steps: list[int]) -> str:
-    if len(steps) < 2:
-        return f"step {steps[0]}" if steps else "no steps"
-    return f"{len(steps)} steps ({steps[0]} to {steps[-1]})"
-
-
-def _span(steps: list[int]) -> dict[str, int]:
-    return {"first": steps[0], "last": steps[-1], "count": len(steps)}
-
-
-def in_order(metrics: Iterable[str]) -> list[str]:
-    return sorted(metrics, key=lambda metric: (_ORDER.get(metric, 1), metric))
+def _about_the_records(a: Run, b: Run) -> Iterator[str]:
+    for run, other in ((a, b), (b, a)):
+        if not run.finished:
+            yield f"{run.path} {run.unfinished_because}."
+        yield from run.notes
+        if run.span.to_json() != other.span.to_json():
+            yield f"{run.path} has {run.span}."
+        if run.traced and not other.traced:
+            yield f"Not compared: the trace, which only {run.path} has."
+    # Two launches that were given one --run-dir in the same second are far rarer than a copy.
+    if a.path != b.path and a.header == b.header and (a.header.get("arguments") or {}).get("run_dir"):
+        yield "The records have the same --run-dir and the same times, so one seems to be a copy of the other."
 
 
 def _settings(launch: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.files import write_atomically
 from megatron_det.records.arguments import conflicts
-from megatron_det.records.compare import describe_steps, line_differences
+from megatron_det.records.compare import line_differences
 from megatron_det.records.run import (
     FAILED,
     FINISHED,
@@ -27,6 +27,7 @@ from megatron_det.records.run import (
     format_line,
     load_run,
 )
+from megatron_det.records.steps import describe_steps
 
 
 class RecordWriter:
@@ -45,6 +46,8 @@ class RecordWriter:
         self._files = contextlib.ExitStack()
         self._last_step: int | None = None
         self._old = self._existing()
+        # Lines that the record had lost stay counted, so that a resume does not hide their loss.
+        self._step_count = (self._old.step_count or len(self._old.steps)) if self._old else 0
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
             self._lock()
@@ -79,6 +82,7 @@ class RecordWriter:
             while data:
                 data = data[self._steps.write(data) :]
         self._last_step = step
+        self._step_count += 1
         if difference := next(line_differences(step, self._replayed.pop(step, {}), line), None):
             self._replayed.clear()
             _warn(
@@ -93,7 +97,9 @@ class RecordWriter:
                 return
             if self._launch["first_step"] is not None and not error:
                 os.fsync(self._steps.fileno())
-            self._launch.update(status=FAILED if error else FINISHED, ended=_now())
+            self._launch.update(
+                status=FAILED if error else FINISHED, ended=_now(), step_count=self._step_count
+            )
             if error:
                 self._launch["error"] = error
             self._write_header()
@@ -166,6 +172,7 @@ class RecordWriter:
 
         lines = old.steps if old else {}
         self._replayed = {number: lines[number] for number in lines if number >= step}
+        self._step_count -= len(self._replayed)
         if self._replayed:
             write_atomically(self._superseded, _text(self._replayed))
         write_atomically(self._folder / STEPS, _text({n: lines[n] for n in lines if n < step}))

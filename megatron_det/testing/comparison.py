@@ -46,25 +46,38 @@ def assert_same_bytes(actual: Any, expected: Any, *, name: str = "value") -> Non
 
     They are tensors, arrays, numbers and strings, nested in lists, tuples, mappings and dataclasses. `-0.0`
     differs from `0.0`, and a NaN equals a NaN with the same payload. Devices and strides may differ.
+    Two empty containers are a `ValueError`, since nothing was compared.
     """
     __tracebackhide__ = True
-    if found := differences(dict(leaves(actual, name)), dict(leaves(expected, name))):
+    found = differences(dict(leaves(actual, name)), dict(leaves(expected, name)))
+    if found := found or differences(_empty_parts(actual, name), _empty_parts(expected, name)):
         raise BitMismatch("the actual bytes differ from the expected", found)
+    if not any(leaves(actual, name)):
+        raise ValueError(f"{name} is empty on both sides: nothing was compared.")
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """What is nested in `value`, each with its path, such as `name[0]['logits']`."""
+def leaves(value: Any, name: str, *, empty: bool = False) -> Iterator[tuple[str, Any]]:
+    """What is nested in `value`, each with its path, such as `name[0]['logits']`.
+
+    With `empty`, a container with nothing in it counts too.
+    """
     if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{name}[{key!r}]")
+        parts = [(f"{name}[{key!r}]", item) for key, item in value.items()]
     elif isinstance(value, list | tuple):
-        for position, item in enumerate(value):
-            yield from leaves(item, f"{name}[{position}]")
+        parts = [(f"{name}[{position}]", item) for position, item in enumerate(value)]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), f"{name}.{field.name}")
+        parts = [(f"{name}.{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
     else:
         yield name, value
+        return
+    if empty and not parts:
+        yield name, {} if isinstance(value, Mapping) else []
+    for path, item in parts:
+        yield from leaves(item, path, empty=empty)
+
+
+def _empty_parts(value: Any, name: str) -> dict[str, Any]:
+    return {path: part for path, part in leaves(value, name, empty=True) if isinstance(part, list | dict)}
 
 
 def differences(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[Difference]:

@@ -12,7 +12,7 @@ from megatron_det.records.run import Run
 def compare_with_traces(a: Run, b: Run) -> Comparison:
     """`compare_runs`, and the diagnosis if both runs were traced."""
     comparison = compare_runs(a, b)
-    if not all(any(launch.get("trace") for launch in run.launches) for run in (a, b)):
+    if not (a.traced and b.traced):
         return comparison
     from megatron_det.trace.diagnosis import Diagnosis  # only a trace needs numpy
 

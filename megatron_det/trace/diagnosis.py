@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from megatron_det.guarantee import Guarantee
-from megatron_det.records.compare import Comparison, describe_steps, line_differences
+from megatron_det.records.compare import Comparison, line_differences
+from megatron_det.records.metrics import AUX_STATE, is_evaluation
+from megatron_det.records.steps import describe_steps
+from megatron_det.text import name_ranks
 from megatron_det.trace import spread
 from megatron_det.trace.matching import Columns, Match, Side, match
 from megatron_det.trace.origin import Context, Origin, explain
@@ -30,6 +33,11 @@ class Diagnosis:
         first = comparison.first
         if not self.steps and not self._same_layout and not self.notes:
             self.notes.append("The runs traced no step in common. Give both the same --trace-steps.")
+        elif first and is_evaluation(first.metric) and not (self.origin and self.origin.step <= first.step):
+            self.notes.append(
+                f"Nothing differs before {first.metric} at step {first.step}, so the difference begins in the "
+                "evaluation: check its data, its order and its random numbers."
+            )
         elif (
             first
             and self.steps
@@ -41,9 +49,15 @@ class Diagnosis:
                 f"--trace-steps {first.step}."
             )
         elif first and self.steps and (not self.origin or self.origin.step > first.step):
+            source = (
+                "what a trace does not hold: a buffer, a module's _extra_state, a step counter or the loss scale"
+                if first.metric == AUX_STATE
+                else "outside the model: the loss function, the sum of a metric over ranks, or a rank that was "
+                "not traced"
+            )
             self.notes.append(
                 f"No traced tensor differs at step {first.step}, so {first.metric} takes its difference from "
-                "outside the model: the loss function, the sum of a metric over ranks, or a rank that was not traced."
+                f"{source}."
             )
 
     def spread(self, max_rows: int = 200, max_columns: int = 200) -> spread.Spread:
@@ -77,6 +91,8 @@ class Diagnosis:
         places = [{file.rank: file.place for file in launch.files if file.frames} for launch in (a, b)]
         common = places[0].keys() & places[1].keys()
         if a.size == b.size and common and all(places[0][rank] == places[1][rank] for rank in common):
+            if alone := places[0].keys() ^ places[1].keys():
+                self.notes.append(f"Not compared: the trace of {name_ranks(alone)}, which only one run has.")
             return True
         every = [place for each in places for place in each.values()]
         if not all(every):

@@ -13,8 +13,9 @@ from megatron_det.golden import platforms
 from megatron_det.golden.case_file import Case, opted_out_by
 from megatron_det.golden.compare import GoldenComparison, compare_golden
 from megatron_det.golden.sources import is_loss, to_record
-from megatron_det.golden.values import STATE, Metrics, load_golden, write_golden
-from megatron_det.records.compare import is_measurement
+from megatron_det.golden.values import Metrics, load_golden, write_golden
+from megatron_det.records.metrics import DIGESTS, is_measurement
+from megatron_det.records.steps import describe_steps
 from megatron_det.testing.cases.launcher import Launcher
 from megatron_det.testing.cases.training import Plan, Trained, TrainingFailed
 from megatron_det.text import printable
@@ -39,7 +40,11 @@ class Outcome:
 
     def require(self, comparison: GoldenComparison) -> bool:
         self.comparisons.append(comparison)
-        lines = [comparison.verdict, *comparison.notes] if comparison.holds else str(comparison).splitlines()
+        quiet = comparison.holds and not any(result.differences for result in comparison.results)
+        compared = ", ".join(result.metric for result in comparison.results)
+        steps = describe_steps(sorted({step for result in comparison.results for step in result.steps}))
+        brief = [comparison.verdict, f"Compared {compared} over {steps}.", *comparison.notes]
+        lines = brief if quiet else str(comparison).splitlines()
         self.lines += [lines[0][0].upper() + lines[0][1:], *lines[1:]]
         return comparison.holds
 
@@ -132,9 +137,12 @@ class Runner:
         if opt_out:
             outcome.lines.append(f"It opts out of bit-exactness with {opt_out}.")
 
-        def agree(expected: Metrics, actual: Metrics) -> bool:
-            names = case.metrics and [*case.metrics, *({STATE} & expected.series.keys())]
-            return outcome.require(compare_golden(expected, actual, metrics=names, approximate=bool(opt_out)))
+        def agree(expected: Metrics, actual: Metrics, *, whole: bool = True) -> bool:
+            digests = [name for name in DIGESTS if name in expected.series and expected.series[name].values]
+            names = case.metrics and [*case.metrics, *digests]
+            return outcome.require(
+                compare_golden(expected, actual, metrics=names, approximate=bool(opt_out), whole=whole)
+            )
 
         trained = first.train(self._launcher)
         actual = trained.metrics
@@ -160,7 +168,13 @@ class Runner:
 
         path = place if _is_one_file(place) else place / f"{trained.platform}.json"
         if path.exists() and not update:
-            return outcome.comparisons[-1].precision if agree(load_golden(path), actual) else FAILED
+            if agree(load_golden(path), actual, whole=require_goldens):
+                return outcome.comparisons[-1].precision
+            if any(result.unrecorded for result in outcome.comparisons[-1].results):
+                outcome.lines.append(
+                    "--require-goldens needs values for the whole run. Record them with --update."
+                )
+            return FAILED
         if not update:
             outcome.lines.append(f"There are no golden values for this platform: {path} does not exist.")
             if require_goldens:
@@ -171,7 +185,9 @@ class Runner:
         ):
             return FAILED
         owner, shared = self._first_to_run.setdefault(path, (case.folder, actual))
-        if owner != case.folder and not agree(dataclasses.replace(shared, source=owner.name), actual):
+        if owner != case.folder and not agree(
+            dataclasses.replace(shared, source=owner.name), actual, whole=require_goldens
+        ):
             return FAILED
         if not update:
             return _near_another_platform(place, case, trained, outcome)
@@ -192,7 +208,7 @@ def _after(step: int, metrics: Metrics) -> Metrics:
 
 def _rewrite(path: Path, actual: Metrics, outcome: Outcome, *, approximate: bool) -> str:
     names = [
-        name for name in actual.series if not is_measurement(name) and not (approximate and name == STATE)
+        name for name in actual.series if not is_measurement(name) and not (approximate and name in DIGESTS)
     ]
     series = to_record(actual, names)
     try:

@@ -14,7 +14,7 @@ from megatron_det.golden import case_file, platforms, tensorboard_events
 from megatron_det.golden.sources import from_run
 from megatron_det.golden.values import Metrics
 from megatron_det.integrations import checkpoint_folder
-from megatron_det.records.compare import is_measurement
+from megatron_det.records.metrics import is_measurement
 from megatron_det.records.run import load_run
 from megatron_det.testing.cases.launcher import Launcher
 from megatron_det.trainer import arguments

@@ -39,6 +39,13 @@ def compare(tmp_path, command):
     )
 
 
+def newer():
+    """`lines`, with what only the later releases record."""
+    steps = {step: {**line, "aux-state": f"a{step:015x}"} for step, line in lines().items()}
+    steps[10]["validation lm loss"] = steps[20]["validation lm loss"] = 4.5
+    return steps
+
+
 def changed(step, metric, change):
     steps = lines()
     steps[step][metric] = change(steps[step][metric])
@@ -100,9 +107,10 @@ def test_the_oldest_form_counts_samples_from_zero(tmp_path, compare):
     golden = write_json(tmp_path / "old.json", {"lm loss": metric, "iteration_timing_avg": 0.1})
     assert compare(golden, lines())[0] == 0
     assert "first differs at step 6" in compare(golden, changed(6, "lm loss", lambda loss: loss + 1))[1]
-    assert "end before 4 steps (17 to 20)" in compare(golden, lines())[1]
-    text = compare(golden, lines(15))[1]
-    assert "missing at step 16" in text and "end before" not in text
+    assert (
+        "lm loss at 16 steps (2 to 5, 7 to 10, 12 to 15, 17 to 20), which only" in compare(golden, lines())[1]
+    )
+    assert "missing at step 16" in compare(golden, lines(15))[1]
 
 
 def test_a_placeholder_is_no_sample_and_a_nan_is_a_value(tmp_path, command, compare):
@@ -115,14 +123,102 @@ def test_a_placeholder_is_no_sample_and_a_nan_is_a_value(tmp_path, command, comp
     assert status == 1 and "missing at step 2" in text
 
 
-def test_a_missing_step_or_metric_fails_but_a_missing_digest_does_not(golden, compare):
+def test_a_missing_step_metric_or_digest_fails(golden, compare):
     def without(metric):
         return {step: {k: v for k, v in line.items() if k != metric} for step, line in lines().items()}
 
     assert "lm loss: missing at step 20" in compare(golden, lines(19))[1]
     assert compare(golden, lines(19))[0] == compare(golden, without("grad-norm"))[0] == 1
     status, text = compare(golden, without("state"))
-    assert status == 0 and "Not compared: state" in text
+    assert status == 1 and "state: missing" in text and "INCOMPLETE" in text
+
+
+@pytest.mark.parametrize("digest", ["state", "aux-state"])
+def test_a_digest_is_recorded_and_needed_at_each_golden_step(tmp_path, command, compare, digest):
+    golden = tmp_path / "golden.json"
+    assert command("golden", "record", write_run(tmp_path / "run", newer()), "-o", golden)[0] == 0
+    assert compare(golden, newer())[0] == 0
+    steps = newer()
+    steps[7][digest] = "0"
+    status, text = compare(golden, steps)
+    assert status == 1 and f"{digest}: first differs at step 7" in text
+    assert compare(golden, steps, "--approximate")[0] == 0
+    del steps[7][digest]
+    status, text = compare(golden, steps)
+    assert status == 1 and f"{digest}: missing at step 7" in text
+
+
+def test_older_files_and_records_compare_with_newer_ones_and_say_what_is_left(
+    tmp_path, golden, command, compare
+):
+    status, text = compare(golden, newer())
+    assert status == 0 and "except for what was not compared" in text
+    assert "aux-state, validation lm loss (no golden samples)" in text
+    command("golden", "record", write_run(tmp_path / "newer", newer()), "-o", golden)
+    status, text = compare(golden, lines(), "--json")
+    left_out = [(each["metric"], each["only_in"]) for each in json.loads(text)["left_out"]]
+    assert status == 0 and left_out == [("aux-state", "golden"), ("validation lm loss", "golden")]
+    assert command("golden", "compare", golden, write_events(tmp_path / "logs" / EVENTS, lines()))[0] == 0
+    unevaluated = newer()
+    del unevaluated[10]["validation lm loss"], unevaluated[20]["validation lm loss"]
+    assert compare(golden, unevaluated)[0] == 1
+
+
+def test_what_golden_values_lack_or_were_not_asked_for_is_named(tmp_path, golden, compare):
+    assert (
+        "num-zeros, params-norm, state (not asked for)" in compare(golden, lines(), "--metric", "lm loss")[1]
+    )
+    document = json.loads(golden.read_text())
+    del document["grad-norm"]["values"]["7"]
+    status, text = compare(write_json(golden, document), lines())
+    assert status == 0 and "Not compared: grad-norm at step 7, which only" in text
+    del document["grad-norm"]["values"]["20"]
+    status, text = compare(write_json(golden, document), lines())
+    assert status == 2 and "declares steps 1 to 20, and has values from 1 to 19" in text
+
+
+@pytest.mark.parametrize(
+    ("steps", "unrecorded"),
+    [
+        ([1, 5, 10, 15, 20], []),
+        ([1, 6, 11, 16], []),
+        ([1, 2], range(3, 21)),
+        ([1, 20], range(2, 20)),
+        ([1, 5, 10, 15], [20]),
+        (range(4, 21), [1, 2, 3]),
+        ({*range(1, 21)} - {9}, [9]),
+    ],
+)
+def test_values_cover_a_whole_run_at_their_own_interval(steps, unrecorded):
+    golden, actual = (
+        Metrics("", {"loss": Series(dict.fromkeys(each, 1.0))}) for each in (steps, range(1, 21))
+    )
+    comparison = compare_golden(golden, actual, whole=True)
+    assert (comparison.holds, comparison.results[0].unrecorded) == (not unrecorded, list(unrecorded))
+
+
+def test_a_record_that_lost_lines_neither_matches_nor_is_recorded(tmp_path, command):
+    damaged = write_run(tmp_path / "run", {step: line for step, line in lines().items() if step != 9})
+    status, text = command("golden", "record", damaged, "-o", tmp_path / "golden.json")
+    assert status == 2 and "step 9" in text and not (tmp_path / "golden.json").exists()
+    assert (
+        command(
+            "golden", "compare", write_json(tmp_path / "old.json", {"lm loss": unmarked({1: 5.0})}), damaged
+        )[0]
+        == 1
+    )
+
+
+def test_recording_and_comparing_speak_of_a_nan_and_keep_a_memory_loss(tmp_path, command, compare):
+    steps, golden = {1: {"memory loss": 1.0}, 2: {"memory loss": math.nan}}, tmp_path / "golden.json"
+    recorded = command("golden", "record", write_run(tmp_path / "run", steps), "-o", golden)
+    for status, text in (recorded, compare(golden, steps)):
+        assert status == 0 and "NaN or infinite: memory loss at step 2" in text
+
+
+def test_a_file_is_not_compared_with_itself(golden, run, command):
+    assert command("golden", "compare", golden, golden)[0] == 2
+    assert command("golden", "compare", run, run / "run.json")[0] == 2
 
 
 def test_time_and_memory_never_decide(tmp_path, compare):
@@ -137,7 +233,6 @@ def test_time_and_memory_never_decide(tmp_path, compare):
     [
         {"iteration-time": unmarked({1: 0.5})},
         {"lm loss": unmarked({1: "nan"})},
-        {"state": unmarked({99: "0"})},
     ],
 )
 def test_a_comparison_of_nothing_never_passes(tmp_path, compare, document):
@@ -251,6 +346,18 @@ def test_a_file_over_the_size_limit_is_neither_read_nor_written(run, golden, com
     monkeypatch.setattr(golden_format, "MAX_BYTES", 1000)
     assert "over the limit" in command("golden", "compare", golden, run)[1]
     assert "over the limit" in command("golden", "record", run, "-o", golden)[1]
+
+
+def test_a_run_too_long_to_record_is_refused_before_it_is_loaded(tmp_path, command, monkeypatch):
+    run, golden = write_run(tmp_path / "run", lines(5000)), tmp_path / "golden.json"
+    command("golden", "record", run, "-o", golden)
+    monkeypatch.setattr(golden_format, "MAX_BYTES", int(golden.stat().st_size * 1.02))
+    assert command("golden", "record", run, "-o", golden)[0] == 0
+    monkeypatch.setattr(golden_format, "MAX_BYTES", int(golden.stat().st_size * 0.98))
+    assert command("golden", "record", run, "-o", golden, "--metric", "lm loss")[0] == 0
+    monkeypatch.setattr("megatron_det.records.run.load_run", pytest.fail)
+    status, text = command("golden", "record", run, "-o", golden)
+    assert status == 2 and "over the limit" in text
 
 
 @given(st.dictionaries(st.integers(0, 10**6), st.floats(), min_size=1), st.data())

@@ -79,7 +79,7 @@ def test_a_shorter_run_says_what_was_compared(diff, tmp_path):
     status, text = diff(record(tmp_path / "b", range(3, 5), {3: {"iteration-time": 0.3}}))
     assert status == 0
     assert "bit-identical over 2 steps (3 to 4)" in text and "5 steps (1 to 5)" in text
-    assert "one run only): iteration-time" in text
+    assert "Not compared: iteration-time (time or memory)" in text
 
 
 @pytest.mark.parametrize("header", [{"status": "running"}, {"status": "failed"}, {"last_step": 9}])
@@ -133,5 +133,5 @@ def test_a_record_cannot_drive_the_terminal(diff, tmp_path):
 def test_diff_imports_neither_torch_nor_numpy(tmp_path):
     code = "import sys; sys.modules.update(torch=None, numpy=None)\n"
     code += "from megatron_det.cli import main; sys.exit(main())"
-    run = record(tmp_path / "a")
-    subprocess.run([sys.executable, "-c", code, "diff", run, run], check=True)
+    runs = [record(tmp_path / name) for name in "ab"]
+    subprocess.run([sys.executable, "-c", code, "diff", *runs], check=True)

@@ -2,6 +2,7 @@ import collections
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
@@ -84,7 +85,8 @@ def test_a_planted_fault_is_shown_with_its_origin_without_importing_torch(traced
 
 
 def test_identical_runs_say_so_and_have_no_origin(traced, tmp_path):
-    assert main(["diff", traced[0], traced[0], "--html", str(tmp_path / "page.html")]) == 0
+    again = str(shutil.copytree(traced[0], tmp_path / "again"))
+    assert main(["diff", traced[0], again, "--html", str(tmp_path / "page.html")]) == 0
     root = body((tmp_path / "page.html").read_text())
     assert "bit-identical over 5 steps" in root.find(".//h1").text
     assert root.find(".//*[@id='origin']") is None
@@ -101,6 +103,17 @@ def test_untraced_and_unfinished_runs_are_called_that():
     root = body(render(compare_runs(run([1.0, 2.0]), run([1.0], status="running"))))
     assert root.find(".//h1").text.startswith("Incomplete")
     assert "--trace" in text(root, "map")
+
+
+def test_the_page_says_what_was_left_out_and_shades_either_digest():
+    a, b = run([1.0, 2.0, math.nan], "a"), run([1.0, 2.0, math.nan], "b")
+    a.steps[2]["validation lm loss"] = 3.0
+    a.steps[3]["aux-state"], b.steps[3]["aux-state"] = "0a", "0b"
+    root = body(render(compare_runs(a, b)))
+    assert "validation lm loss at step 2, which only a has" in text(root, "notes")
+    assert "NaN or infinite: lm loss at step 3" in text(root, "notes")
+    assert "aux-state 1 3" in text(root, "metrics")
+    assert root.find(".//path[@class='band']") is not None
 
 
 def test_one_ulp_stands_above_zero_and_below_many():

@@ -91,6 +91,8 @@ class Pair:
         (torch.zeros(2), None, "not None"),
         ([1], [1, 2], "value[1]: is missing"),
         ({"a": 1}, {}, "value['a']: was not expected"),
+        ({"a": 1, "b": []}, {"a": 1}, "value['b']: was not expected"),
+        ([], {}, "is [], not {}"),
         (True, 1, "is True, not 1"),
         (Pair(1, "a"), Pair(1, "b"), "value.second: is 'a', not 'b'"),
         (torch.tensor([True]), torch.tensor([False]), "is True (0x01), not False (0x00)"),
@@ -98,6 +100,12 @@ class Pair:
 )
 def test_structure_dtype_and_shape_count(actual, expected, text):
     assert text in str(only_difference(actual, expected))
+
+
+def test_a_comparison_of_nothing_does_not_pass():
+    assert_same_bytes([1, []], (1, ()))
+    with pytest.raises(ValueError, match="nothing was compared"):
+        assert_same_bytes({"gradients": []}, {"gradients": []})
 
 
 def test_an_opaque_object_is_refused_and_not_compared_by_identity():

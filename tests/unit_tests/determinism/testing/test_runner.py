@@ -103,6 +103,24 @@ def test_a_metric_that_the_run_never_logs_fails(runner, make, place):
     assert outcome.verdict == "failed" and "mtp_1 loss" in str(outcome)
 
 
+def test_required_values_must_cover_the_whole_run(runner, make, place):
+    path = place()
+    document = json.loads(path.read_text())
+    for metric in document.values():
+        metric.update(end_step=2, values={step: metric["values"][step] for step in "12"})
+    path.write_text(json.dumps(document))
+    outcome = runner.run(make(), require_goldens=True)
+    assert outcome.verdict == "failed" and "lm loss: no golden values at 2 steps (3 to 4)" in str(outcome)
+    outcome = runner.run(make())
+    assert outcome.passed and "at 2 steps (3 to 4), which only the first run has" in str(outcome)
+
+
+def test_a_run_without_digests_fails_against_golden_ones(runner, make, place):
+    place()
+    outcome = runner.run(make("  --digest-interval: 0\nMETRICS: [lm loss]"), require_goldens=True)
+    assert outcome.verdict == "failed" and "state: missing" in str(outcome)
+
+
 def test_update_shows_what_moved_and_restores_the_same_bytes(runner, make, place, recorded):
     path = place("grad-norm", "2", next_float32)
     outcome = runner.run(make(), update=True)
