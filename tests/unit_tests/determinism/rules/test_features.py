@@ -54,6 +54,7 @@ REFUSED = [
     (LAYOUT, {"context_parallel_size": 2}),
     (LAYOUT, {"use_megatron_fsdp": True}),
     (LAYOUT, {"use_torch_fsdp2": True}),
+    (LAYOUT, {"moe_router_enable_expert_bias": True, **MOE}),
     (LAYOUT, {"tensor_parallel_num_weight_shards": 4, "tensor_model_parallel_size": 2}),
     (LAYOUT, {"num_distributed_optimizer_instances": 2}),
     (LAYOUT, {"average_in_collective": True}),
@@ -233,6 +234,7 @@ def test_megatron_lms_default_arguments_suit_every_guarantee(parser):
 
 def test_every_attribute_and_flag_in_the_table_is_megatrons_own(megatron, parser):
     known = {*vars(parser.parse_args([])), *(f.name for c in megatron for f in dataclasses.fields(c))}
+    known.add("data_parallel_size")  # validate_args derives it
     older = {"hybrid_context_parallel", "kitchen_config_file", "kitchen_recipe_number", "logits_load_dir"}
     assert {name for feature in (*FEATURES, *TRAPS) for name in feature.when.reads} - known <= older
     flags = {flag for feature in (*FEATURES, *TRAPS) for flag in re.findall(r"--[\w-]+", feature.fix)}
