@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import multiprocessing
-import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, setup
+from megatron_det.integrations import setup
 from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
 from megatron_det.integrations.script_outputs import ScriptOutputs
@@ -86,8 +85,11 @@ class _Attachment:
         self.patches = Patches()
         setup.enable_mode(self.settings)
         scripts.load(self.patches)
+        from megatron_det.integrations.script_resume import ScriptResume
+
+        self.resume = ScriptResume(self.patches)
         scripts.choose_backend(self.patches, self.backend, self.groups_exist)
-        for name in ("validate_args", "load_checkpoint", "save_checkpoint", "train", "training_log"):
+        for name in ("validate_args", "load_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
         ScriptOutputs().install(self.patches)
         if self.settings.guarantee == Guarantee.LAYOUT:
@@ -122,19 +124,6 @@ class _Attachment:
     def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         result = call()
         self.step = result[0]
-        folders = checkpoint_folder.of_a_script(self.args, self.args.load, self.step) if self.step else []
-        metadata = checkpoint_metadata.read(folders[0]) if folders else None
-        if metadata is not None and os.environ.get("RANK", "0") == "0":
-            checkpoint_metadata.warn_if_bits_change(metadata, self.args)
-        return result
-
-    def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
-        import torch.distributed as dist
-
-        result = call()
-        if self.settings.guarantee and dist.get_rank() == 0:
-            for folder in checkpoint_folder.of_a_script(self.args, self.args.save, given["iteration"]):
-                checkpoint_metadata.write(folder, self.args)
         return result
 
     def train(self, call: _Call, given: dict[str, Any]) -> Any:
@@ -153,7 +142,10 @@ class _Attachment:
             )
         configs = given["config"], getattr(model[0], "ddp_config", None), getattr(optimizer, "config", None)
         setup.enable_mode(self.settings, self.args, *configs)
-        options = {"arguments": vars(self.args), "resumed_from": self.step}
+        options = {
+            "arguments": vars(self.resume.begin(given["opt_param_scheduler"])),
+            "resumed_from": self.step,
+        }
         with setup.Recording(self.settings, model, optimizer, **options) as self.recording:
             return call()
 

@@ -51,9 +51,12 @@ def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], *, resuming: bool
     return [
         f"{name} is {old!r} there and {new!r} here"
         for name, (old, new) in differences(then, now).items()
-        if not _INCIDENTAL.fullmatch(name.replace("-", "_"))
-        and not (resuming and _RESUMABLE.fullmatch(name.replace("-", "_")))
+        if not is_incidental(name) and not (resuming and _RESUMABLE.fullmatch(name.replace("-", "_")))
     ]
+
+
+def is_incidental(name: str) -> bool:
+    return bool(_INCIDENTAL.fullmatch(name.replace("-", "_")))
 
 
 def _is_secret(name: str) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import checkpoints
+from megatron_det.compat.megatron import checkpoints, hyperparameters
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, data_identity, resume
 from megatron_det.trainer.trainer import Trainer
 
 _SHAPE = (
@@ -33,6 +33,12 @@ def _shape(trainer: Trainer) -> dict[str, Any]:
         "vocab_size": trainer.samples.vocab_size,
         **{name: getattr(trainer.args, name) for name in _SHAPE},
     }
+
+
+def _derived(trainer: Trainer) -> dict[str, Any]:
+    """The order of the samples follows from the data and the settings, and not from the run's length."""
+    data = trainer.samples.identity if dist.get_rank() == 0 else None
+    return {**hyperparameters.lengths(trainer.schedule), data_identity.CONTENT: data}
 
 
 def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
@@ -82,7 +88,7 @@ def save(trainer: Trainer) -> None:
 
     def publish() -> None:
         progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
-        checkpoint_metadata.write(draft, trainer.args, **progress, model=_shape(trainer), files=files)
+        checkpoint_metadata.write(draft, trainer.args, **progress, **contents, files=files)
         if final.exists():  # saved by a run that was killed before it could point to it
             shutil.rmtree(final)
         draft.rename(final)
@@ -91,6 +97,8 @@ def save(trainer: Trainer) -> None:
     if trainer.args.overlap_param_gather:
         for chunk in trainer.model:
             chunk.start_param_sync(force_sync=True)
+    state = resume.state_of(trainer.model, trainer.optimizer)
+    contents = {"model": _shape(trainer), "derived": _derived(trainer), "state": state}
     on_rank_zero(begin)
     checkpoints.save(_state(trainer, is_loading=False), draft)
     files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft)))
@@ -120,7 +128,6 @@ def load(trainer: Trainer, directory: Path) -> None:
         raise InputError(
             f"{directory} holds another model ({'; '.join(changes)}). Pass the flags that it was saved with."
         )
-    checkpoint_metadata.warn_if_bits_change(metadata, trainer.args)
 
     wanted = _state(trainer, is_loading=True)
     optimizer_state = checkpoints.load_optimizer_state(wanted.pop("optimizer"), directory)
@@ -130,3 +137,5 @@ def load(trainer: Trainer, directory: Path) -> None:
     trainer.optimizer.load_state_dict(optimizer_state)
     trainer.iteration, trainer.consumed_samples = metadata["step"], metadata["consumed_samples"]
     trainer.schedule.step(increment=trainer.iteration)
+    loaded = resume.state_of(trainer.model, trainer.optimizer)
+    resume.check(directory, metadata, trainer.args, derived=_derived(trainer), state=loaded)

@@ -1,6 +1,8 @@
 """Training data: Megatron's GPT datasets over mock tokens, an indexed dataset or a text file."""
 
 import argparse
+import functools
+import hashlib
 import logging
 import types
 from collections.abc import Iterator, Sequence
@@ -13,6 +15,7 @@ import torch
 from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.files import read_text
+from megatron_det.integrations import data_identity
 
 _BYTES = 256
 _MOCK_DOCUMENTS = 1024
@@ -37,6 +40,9 @@ class _Text:
         self._tokens = np.frombuffer(data, dtype=np.uint8)
         starts = np.arange(0, len(data), self._DOCUMENT)
         self.sequence_lengths = np.minimum(len(data) - starts, self._DOCUMENT).astype(np.int32)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._tokens.data).hexdigest()[:16]
 
     def get(self, idx: int, offset: int = 0, length: int | None = None) -> np.ndarray:
         start = int(idx) * self._DOCUMENT
@@ -102,6 +108,13 @@ class Samples:
                 f"--data-path {args.data_path} {f'has only {tokens} tokens' if tokens else 'is empty'}, and one "
                 f"sample needs {args.seq_length + 1}. Give more data, or lower --seq-length."
             )
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of the data, wherever it lies."""
+        if isinstance(self._source, _Text):
+            return self._source.digest()
+        return data_identity.digest(data_identity.of_paths(getattr(self._source, "path_prefix", None)))
 
     def _epoch(self, number: int) -> Any:
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig

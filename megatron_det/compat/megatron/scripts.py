@@ -24,10 +24,11 @@ from megatron_det.errors import DeterminismError
 # Function: its module in megatron.training, and the parameters that we read.
 _HOOKS = {
     "validate_args": ("arguments", ("args",)),
-    "load_checkpoint": ("checkpointing", ()),
-    "save_checkpoint": ("checkpointing", ("iteration",)),
+    "load_checkpoint": ("checkpointing", ("ddp_model", "optimizer", "opt_param_scheduler")),
+    "save_checkpoint": ("checkpointing", ("iteration", "model", "optimizer", "opt_param_scheduler")),
+    "build_train_valid_test_datasets": ("training", ()),
     "setup_model_and_optimizer": ("training", ()),
-    "train": ("training", ("model", "optimizer", "config")),
+    "train": ("training", ("model", "optimizer", "opt_param_scheduler", "config")),
     "train_step": ("training", ("forward_backward_func",)),
     "training_log": ("training", ("loss_dict", "iteration", "grad_norm", "params_norm", "num_zeros_in_grad")),
     "calc_params_l2_norm": ("training", ()),

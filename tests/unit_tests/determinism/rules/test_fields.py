@@ -13,7 +13,7 @@ from megatron_det import determinism
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import scripts
 from megatron_det.guarantee import Guarantee
-from megatron_det.rules import fields
+from megatron_det.rules import fields, resumes
 from megatron_det.rules.features import FEATURES
 from megatron_det.rules.traps import TRAPS
 
@@ -55,6 +55,7 @@ def test_every_argument_and_whatever_validation_adds_is_classified(core):
 def test_each_field_has_one_kind_and_rows_read_only_known_fields():
     kinds = fields.NEUTRAL, fields.ARITHMETIC, fields.SHARDING, fields.LAYOUT, fields.BUCKETS
     assert sum(map(len, kinds)) == len(fields.KNOWN)
+    assert resumes.ONLY_AT_THE_START | resumes.RANK_PLACEMENT | {*resumes.SCHEDULE_LENGTHS} <= fields.KNOWN
     assert {name for row in (*FEATURES, *TRAPS) for name in row.when.reads} <= fields.KNOWN
 
 
