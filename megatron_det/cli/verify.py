@@ -13,10 +13,10 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
-from megatron_det.integrations.flags import add_nproc
+from megatron_det.integrations.flags import add_nproc, count
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
-from megatron_det.testing import verify
+from megatron_det.testing import resume_at, verify
 
 
 def _layouts(text: str) -> list[tuple[int, int]]:
@@ -32,7 +32,7 @@ def _layouts(text: str) -> list[tuple[int, int]]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-det verify",
-        usage="%(prog)s [--nproc N | --layouts LIST] [SCRIPT] FLAGS",
+        usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS",
         description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
         "bit. If they differ, launch both again with a trace, and show the origin. "
         "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
@@ -46,6 +46,12 @@ def _parser() -> argparse.ArgumentParser:
         type=_layouts,
         metavar="LIST",
         help="launch once on each DPxPP layout instead, as in 1x1,3x1,2x2",
+    )
+    parser.add_argument(
+        "--resume-at",
+        type=count,
+        metavar="STEP",
+        help="have the second run save after STEP, end, and resume in new processes",
     )
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="keep the records under DIR")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -61,6 +67,8 @@ def main(argv: Sequence[str]) -> int:
         )
     if args.layouts and args.nproc:
         raise InputError("--layouts sets the number of ranks for each launch. Drop --nproc.")
+    if args.layouts and args.resume_at:
+        raise InputError("--resume-at and --layouts are two checks. Run verify once with each.")
     recipe = verify.Recipe.parse(flags)
     with _workspace(args.run_dir) as (folder, keep):
         try:
@@ -97,6 +105,8 @@ def _compare_again(folder: Path, pair: Sequence[_Launch], suffix: str, flags: li
 
 
 def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
+    if args.resume_at:
+        return diff.report(resume_at.compare(recipe, folder, args.nproc, args.resume_at), as_json=args.json)
     first, second = verify.claim(folder, ["first", "second"])
     print("Launch 1 of 2", file=sys.stderr)
     recipe.launch(first, args.nproc)

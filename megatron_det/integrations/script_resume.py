@@ -14,7 +14,13 @@ from megatron_det.compat.megatron import hyperparameters, random_streams, script
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, data_identity, resume
+from megatron_det.integrations import (
+    checkpoint_folder,
+    checkpoint_metadata,
+    data_identity,
+    interruption,
+    resume,
+)
 from megatron_det.records.arguments import is_incidental, storable
 from megatron_det.records.exchange import Exchange
 from megatron_det.rules import fields, resumes
@@ -45,7 +51,9 @@ class ScriptResume:
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         self._args = given["args"]
         self._own_names = [name for name in vars(self._args).keys() - fields.KNOWN if not is_incidental(name)]
-        return call()
+        result = call()
+        interruption.apply(self._args)
+        return result
 
     def build_train_valid_test_datasets(self, call: _Call, given: dict[str, Any]) -> Any:
         datasets = call()

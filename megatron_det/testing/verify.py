@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +64,19 @@ class Recipe:
             arguments.complete(arguments.parse_arguments(flags), ranks)  # refuse before any layout has run
         return Recipe(self.script, flags), ranks
 
-    def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, perturbed: bool = False) -> None:
+    def launch(
+        self,
+        run_dir: Path,
+        nproc: int | None,
+        *more_flags: str,
+        perturbed: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`."""
         ranks = ["--nproc", str(nproc)] if nproc else []
         command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
         argv = [*command, *self.flags, *more_flags, "--run-dir", str(run_dir)]
-        env = {**os.environ, **outputs.environment(run_dir)}
+        env = {**os.environ, **outputs.environment(run_dir), **(env or {})}
         if status := launcher.launch_afresh(argv, env, 2, perturbed=perturbed):
             raise LaunchFailed(status)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from megatron_det.integrations import checkpoint_folder, outputs, setup
+from megatron_det.integrations import checkpoint_folder, interruption, outputs, setup
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 from megatron_det.trainer import arguments
@@ -11,6 +11,7 @@ from megatron_det.trainer import arguments
 def pretrain(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     setup.prepare_environment(RunSettings.of(args), arguments.complete(args, launcher.world_size(args.nproc)))
+    interruption.apply(args)
     outputs.redirect(args)
     checkpoint_folder.to_load(args)
     return launcher.run_job(_rank_main, (args,), args.nproc, backend=None)

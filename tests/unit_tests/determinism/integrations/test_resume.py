@@ -102,7 +102,11 @@ def test_the_record_has_the_values_that_megatron_takes_from_the_checkpoint(saves
     (warning,) = script(f"--load {saves} {flags} --run-dir {tmp_path}")
     assert "adam_beta2 is 0.999 and not 0.5" in warning and "lr" not in warning
     arguments = load_run(tmp_path).header["arguments"]
-    assert [arguments[name] for name in ("lr_decay_style", "lr_decay_iters", "adam_beta2")] == ["constant", 4, 0.999]
+    assert [arguments[name] for name in ("lr_decay_style", "lr_decay_iters", "adam_beta2")] == [
+        "constant",
+        4,
+        0.999,
+    ]
 
 
 @needs_training
