@@ -19,6 +19,7 @@ from megatron_det.integrations import setup
 from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
 from megatron_det.integrations.script_outputs import ScriptOutputs
+from megatron_det.integrations.script_evaluations import ScriptEvaluations
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 
@@ -80,7 +81,7 @@ class _Attachment:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags, self.settings = flags, RunSettings.of(flags)
         self.args: Any = None
-        self.recording: setup.Recording | None = None
+        self.evaluations = ScriptEvaluations(self.start_recording)
         self.step = 0
         self.patches = Patches()
         setup.enable_mode(self.settings)
@@ -92,6 +93,7 @@ class _Attachment:
         for name in ("validate_args", "load_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
         ScriptOutputs().install(self.patches)
+        self.evaluations.install(self.patches)
         if self.settings.guarantee == Guarantee.LAYOUT:
             InvariantScript().install(self.patches)
 
@@ -142,15 +144,15 @@ class _Attachment:
             )
         configs = given["config"], getattr(model[0], "ddp_config", None), getattr(optimizer, "config", None)
         setup.enable_mode(self.settings, self.args, *configs)
-        options = {
-            "arguments": vars(self.resume.begin(given["opt_param_scheduler"])),
-            "resumed_from": self.step,
-        }
-        with setup.Recording(self.settings, model, optimizer, **options) as self.recording:
+        with self.evaluations.training(model, optimizer, self.resume.begin(given["opt_param_scheduler"])):
             return call()
 
+    def start_recording(self, model: Any, optimizer: Any, args: Any) -> setup.Recording:
+        options = {"arguments": vars(args), "resumed_from": self.step}
+        return setup.Recording(self.settings, model, optimizer, **options)
+
     def training_log(self, call: _Call, given: dict[str, Any]) -> Any:
-        if self.recording is not None:
+        if (recording := self.evaluations.recording) is not None:
             counted = self.args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
             metrics = {
                 **given["loss_dict"],
@@ -158,7 +160,7 @@ class _Attachment:
                 "params-norm": given["params_norm"],
                 "num-zeros": int(given["num_zeros_in_grad"]) if counted else None,
             }
-            self.recording.step(given["iteration"], metrics)
+            recording.step(given["iteration"], metrics)
         return call()
 
 

@@ -1,29 +1,31 @@
 """Recording a run from any trainer."""
 
 import contextlib
-import math
-import numbers
 import operator
 import os
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from megatron_det.compat.megatron import step_points
-from megatron_det.compat.megatron.parameters import Model
+from megatron_det.compat.megatron.parameters import Model, chunks_of
+from megatron_det.compat.megatron.shards import owned_shards
 from megatron_det.compat.patches import Patches
 from megatron_det.determinism import guarantee_in_force
 from megatron_det.errors import InputError
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
-from megatron_det.records.exchange import Exchange
+from megatron_det.records.aux_state import AuxDigest
+from megatron_det.records.changes import Changes
+from megatron_det.records.exchange import Exchange, Lockstep
 from megatron_det.records.replicas import ReplicaCheck
+from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
-from megatron_det.records.state import StateDigest
+from megatron_det.records.state import Known, StateDigest
 from megatron_det.records.writer import RecordWriter
 from megatron_det.trace.format import TraceWriter
-from megatron_det.trace.tracer import Tracer, chunks_of
+from megatron_det.trace.tracer import Tracer
 
 
 class Recorder:
@@ -44,6 +46,7 @@ class Recorder:
         digest_interval: digest the state at the multiples of this step number. 0 is never.
         resumed_from: the step of the checkpoint that was loaded, or 0 for none. Default: the first call
             of `step` tells.
+        grad_scaler: a `torch.amp.GradScaler`, for `aux-state`. Megatron's optimizers bring their own.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Recorder:
         trace_steps: range | None = None,
         trace_ranks: Collection[int] | None = None,
         check_replicas: int = 0,
+        grad_scaler: Any = None,
     ) -> None:
         for flag, interval in (("--digest-interval", digest_interval), ("--check-replicas", check_replicas)):
             if interval < 0:
@@ -77,7 +81,8 @@ class Recorder:
         self._replica_interval = check_replicas
         self._tracer: Tracer | None = None
         self._replicas: ReplicaCheck | None = None
-        self._patches = Patches()
+        self._patches, self._replica_patches = Patches(), Patches()
+        self._grad_scaler = grad_scaler
         self._model, self._optimizer, self._groups = model, optimizer, groups
         self._arguments = storable(arguments)
         self._digest_interval = 0 if run_dir is None else digest_interval
@@ -85,29 +90,29 @@ class Recorder:
         self._writer: RecordWriter | None = None
         self._is_open = False
         self._last_step: int | None = None
-        self._fault: Exception | None = None
+        self._line: Line = {}
 
     def __enter__(self) -> Self:
         self._exchange = Exchange(self._groups)
-        self._last_step = self._fault = None
+        ranks = self._ranks = Lockstep(self._exchange)
+        self._last_step = None
         try:
-            self._state = StateDigest(self._model, self._optimizer, self._exchange)
-            if self._replica_interval:
-                chunks = chunks_of(self._model)
-                self._replicas = ReplicaCheck(chunks, self._state.shards, self._exchange, self._patches)
+            with ranks.keeping_faults():
+                self._changes = Changes(self._model, self._optimizer, self._patches)
+            self._follow("enter")
             trace_id = secrets.token_hex(6) if self._traces else None
-            with self._shared_faults():
+            with ranks.keeping_faults():
                 if self.run_dir and self._exchange.rank == 0:
                     self._writer = RecordWriter(self.run_dir.absolute(), self._launch(trace_id))
             has_steps = self._writer is not None and self._writer.has_steps
-            continues, trace_id = self._share("enter", (has_steps, trace_id))[0]
+            continues, trace_id = ranks.share("enter", (has_steps, trace_id))[0]
             state = self._state() if continues else None
-            with self._shared_faults():
+            with ranks.keeping_faults():
                 self._tracer = self._make_tracer(trace_id)
                 self._expect(None if self._resumed_from is None else self._resumed_from + 1)
                 if self._writer:
                     self._writer.admit(state)
-            self._share("enter")
+            ranks.share("enter")
         except BaseException as error:
             self._abandon(type(error))
             raise
@@ -120,40 +125,94 @@ class Recorder:
         A metric is a number or a one-element tensor. A rank that does not know one leaves it out or passes
         None. Of several values, the lowest rank's is kept: nothing is averaged.
         """
+        return self._new_line(step, metrics, trained=True)
+
+    def evaluation(self, step: int, metrics: Mapping[str, Any], name: str = "validation") -> Line:
+        """Record an evaluation of the model as it is after `step`, and return that step's line.
+
+        Every rank calls it, after `step` if that is recorded. "lm loss" is kept as "validation lm loss".
+        """
+        named = {f"{name} {metric}": value for metric, value in metrics.items()}
+        if not self._is_open or step != self._last_step:
+            return self._new_line(step, named, trained=False)
+        values = {}
+        with self._ranks.keeping_faults():
+            values = as_numbers(named)
+        reports = self._ranks.share(f"an evaluation after step {step}", values)
+        results = {unused_name(metric, self._line): value for metric, value in merged(reports).items()}
+        self._write(step, results, trained=False)
+        self._line = {**self._line, **results}
+        return dict(self._line)
+
+    def _new_line(self, step: int, metrics: Mapping[str, Any] | None, *, trained: bool) -> Line:
         if not self._is_open:
             raise RuntimeError("Call Recorder.step inside `with Recorder(...) as recorder:`.")
-        values, contribution, replicas = {}, None, None
-        with self._shared_faults():
+        ranks, values, digests, changed = self._ranks, {}, None, False
+        with ranks.keeping_faults():
             step = operator.index(step)
             if self._last_step is not None and step <= self._last_step:
                 raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
-            known = self._tracer.end_step(step, keep=step in self._trace_steps) if self._tracer else None
-            if self._replicas and step % self._replica_interval == 0:
-                replicas = self._replicas.local()
-            if self._digest_interval and step % self._digest_interval == 0:
-                contribution = self._state.local(known)
-            values = {k: _number(k, value) for k, value in (metrics or {}).items() if value is not None}
-        shared = self._share(f"step {step}", (values, contribution, replicas))
-        reports = [each[:2] for each in shared]
+            changed = self._changes.happened()
+            if changed and self._tracer:
+                optimizer = self._changes.optimizer
+                self._tracer.follow(self._model, optimizer, owned_shards(self._model, optimizer))
+            keep = trained and step in self._trace_steps
+            known = self._tracer.end_step(step, keep=keep) if self._tracer else None
+            digests = None if changed else self._digests(step, known, trained)
+            values = as_numbers(metrics)
+        shared = ranks.share(place := f"step {step}", (values, digests))
+        line, reports = merged([each[0] for each in shared]), [each[1] for each in shared]
+        if None in reports:
+            self._follow(place)
+            with ranks.keeping_faults():
+                digests = self._digests(step, None, trained)
+            reports = ranks.share(place, digests)
+        states, others, replicas = zip(*reports, strict=True)
+        if None not in states:
+            line |= {"state": self._state.combine(states), "aux-state": self._aux.combine(others)}
 
-        # The fullest report orders the names, so that a line does not depend on which stage has the loss.
-        line: Line = dict(max((known for known, _ in reports), key=len))
-        for known, _ in reversed(reports):
-            line.update(known)
-        if all(each is not None for _, each in reports):
-            line["state"] = self._state.combine([each for _, each in reports])
-
-        # A fault in writing travels with the next step's collective. The first step can be refused, though.
-        with self._shared_faults():
-            if self._writer:
-                self._writer.append(step, line)
+        with ranks.keeping_faults():
             self._expect(step + (1 if self._last_step is None else step - self._last_step))
-        if self._last_step is None or self._exchange.size == 1:
-            self._share(f"step {step}")
-        self._last_step = step
-        if self._replicas and replicas is not None:
-            self._replicas.judge(step, [each[2] for each in shared])
+        self._write(step, line, trained=trained)
+        self._last_step, self._line = step, dict(line)
+        if self._replicas and None not in replicas:
+            self._replicas.judge(step, replicas)
         return line
+
+    def _digests(self, step: int, known: Known | None, trained: bool) -> tuple[Any, Any, Any]:
+        """This rank's contributions to `state`, `aux-state` and the replica check. None for what is not due."""
+        is_checked = trained and self._replicas and step % self._replica_interval == 0
+        replicas = self._replicas.local() if self._replicas and is_checked else None
+        if not (trained and self._digest_interval and step % self._digest_interval == 0):
+            return None, None, replicas
+        aux = self._aux.start()  # its kernels are done when the state's are, so it adds no wait
+        return self._state.local(known), aux(), replicas
+
+    def _write(self, step: int, line: Line, *, trained: bool) -> None:
+        # A fault in writing travels with the next step's collective. The first step can be refused, though.
+        with self._ranks.keeping_faults():
+            if self._writer:
+                self._writer.append(step, line, trained=trained)
+        if self._last_step is None or self._exchange.size == 1:
+            self._ranks.share(f"step {step}")
+
+    def _follow(self, place: str) -> None:
+        """Find out what the model and the optimizer are made of, and which rank reads what. All ranks call it."""
+        with self._ranks.keeping_faults():
+            optimizer = self._changes.optimizer
+            shards = owned_shards(self._model, optimizer)
+            self._changes.accept()
+            self._aux = AuxDigest(self._model, optimizer, shards, self._grad_scaler)
+            if self._tracer:
+                self._tracer.disarm()
+                self._tracer.follow(self._model, optimizer, shards)
+        self._ranks.share(place)
+        self._state = StateDigest(self._model, optimizer, self._exchange, shards)
+        if self._replica_interval:
+            self._replica_patches.undo()
+            self._replicas = ReplicaCheck(
+                chunks_of(self._model), shards, self._exchange, self._replica_patches
+            )
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         self._is_open = False
@@ -163,15 +222,15 @@ class Recorder:
             self._abandon(kind)
             return
         try:
-            self._share("the end")
+            self._ranks.share("the end")
         except BaseException as fault:
             self._abandon(type(fault))
             raise
         writer, self._writer = self._writer, None
-        with self._shared_faults():
+        with self._ranks.keeping_faults():
             if writer:
                 writer.close(None)
-        self._share("the end")
+        self._ranks.share("the end")
 
     def _make_tracer(self, trace_id: str | None) -> Tracer | None:
         rank, ranks = self._exchange.rank, range(self._exchange.size)
@@ -204,6 +263,7 @@ class Recorder:
         if tracer:
             tracer.disarm()
             tracer.writer.close(discard=self._last_step is None)  # a refused launch leaves nothing
+        self._replica_patches.undo()
         self._patches.undo()
 
     def _launch(self, trace_id: str | None) -> dict[str, Any]:
@@ -219,50 +279,9 @@ class Recorder:
             "platform": fingerprint.take(),
         }
 
-    @contextlib.contextmanager
-    def _shared_faults(self) -> Iterator[None]:
-        """Keep an error for the next `_share`, which raises it on every rank."""
-        try:
-            yield
-        except Exception as error:
-            self._fault = self._fault or error
-
-    def _share(self, place: str, message: Any = None) -> list[Any]:
-        """Every rank's message. Raises on every rank if one has a fault or is somewhere else."""
-        fault = self._fault
-        mine: list[Any] = [place, message, fault and [isinstance(fault, InputError), str(fault)]]
-        # A script may destroy its process groups before it leaves the `with` block.
-        reports = self._exchange(mine) if self._exchange.is_open else [mine]
-        if fault:
-            raise fault
-        for rank, (_, _, theirs) in enumerate(reports):
-            if theirs:
-                is_mistake, text = theirs
-                raise InputError(text) if is_mistake else RuntimeError(f"rank {rank} cannot record: {text}")
-        for rank, (their_place, _, _) in enumerate(reports):
-            if their_place != reports[0][0]:
-                raise InputError(
-                    f"the Recorder is at {reports[0][0]} on its rank 0 and at {their_place} on its rank "
-                    f"{rank}. Call Recorder.step on every rank, with the same number."
-                )
-        return [each for _, each, _ in reports]
-
     def _abandon(self, kind: type[BaseException]) -> None:
         self._release()
         writer, self._writer = self._writer, None
         if writer:
             with contextlib.suppress(InputError):  # the error under way says more
                 writer.close(kind.__name__)
-
-
-def _number(name: str, value: Any) -> int | float:
-    if not isinstance(name, str) or name in ("step", "state"):
-        raise InputError(f'a metric is named {name!r}. Use a string other than "step" and "state".')
-    if hasattr(value, "item") and math.prod(value.shape) == 1:
-        value = value.item()
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value)
-    found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
-    raise InputError(f"the metric {name!r} {found}. Pass a number or a tensor of one element.")

@@ -93,3 +93,7 @@ class Recording(contextlib.ExitStack):
         self._audit.close()
         if self.recorder:
             self.recorder.step(step, metrics)
+
+    def evaluation(self, step: int, metrics: Mapping[str, Any], name: str = "validation") -> None:
+        if self.recorder:
+            self.recorder.evaluation(step, metrics, name)

@@ -32,6 +32,14 @@ def digest(tensor: torch.Tensor, offset: int = 0) -> int:
     return batch.collect()[0]
 
 
+def digest_stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The digests of tensors of one shape and at most `COLUMNS` words, as int64 on their device. It does not wait."""
+    words = as_words(torch.stack(tensors))[0].view(len(tensors), -1)
+    row_keys, column_keys = device_keys(COLUMNS, words.device)
+    blocks = words.split(_SCRATCH_ROWS)
+    return torch.cat([(block * column_keys[: words.shape[1]]).sum(dim=1) for block in blocks]) * row_keys[0]
+
+
 class Digests:
     """The digests of many tensors, with one wait for each device.
 

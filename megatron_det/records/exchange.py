@@ -1,12 +1,17 @@
 """Passing a small message from every rank to every rank."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megatron_det.errors import DeterminismError, InputError
+
 _HEADER = 4
+_MISTAKES = (DeterminismError, InputError)
 
 
 class Exchange:
@@ -79,3 +84,42 @@ def _device_of(group: Any) -> torch.device:
     if accelerator is None or "gloo" in backend or "mpi" in backend:
         return torch.device("cpu")
     return accelerator
+
+
+class Lockstep:
+    """An exchange that also carries faults, so that an error on one rank is raised on all."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self._fault: Exception | None = None
+
+    @contextlib.contextmanager
+    def keeping_faults(self) -> Iterator[None]:
+        """Keep an error for the next `share`."""
+        try:
+            yield
+        except Exception as error:
+            self._fault = self._fault or error
+
+    def share(self, place: str, message: Any = None) -> list[Any]:
+        """Every rank's message. Raises on every rank if one has a fault or is somewhere else."""
+        fault = self._fault
+        kind = next((kind.__name__ for kind in _MISTAKES if isinstance(fault, kind)), None)
+        mine: list[Any] = [place, message, fault and [kind, str(fault)]]
+        # A script may destroy its process groups before it leaves the Recorder's block.
+        reports = self.exchange(mine) if self.exchange.is_open else [mine]
+        if fault:
+            raise fault
+        for rank, (_, _, theirs) in enumerate(reports):
+            if theirs:
+                mistake = next((kind for kind in _MISTAKES if kind.__name__ == theirs[0]), None)
+                raise (
+                    mistake(theirs[1]) if mistake else RuntimeError(f"rank {rank} cannot record: {theirs[1]}")
+                )
+        for rank, (their_place, _, _) in enumerate(reports):
+            if their_place != reports[0][0]:
+                raise InputError(
+                    f"the Recorder is at {reports[0][0]} on its rank 0 and at {their_place} on its rank "
+                    f"{rank}. Make each of its calls on every rank, with the same step number."
+                )
+        return [each for _, each, _ in reports]

@@ -24,9 +24,11 @@ class StateDigest:
     DDP, several optimizer instances, hybrid FSDP and experts, whichever groups they were built on.
     """
 
-    def __init__(self, model: Model, optimizer: Any, exchange: Exchange) -> None:
+    def __init__(
+        self, model: Model, optimizer: Any, exchange: Exchange, shards: list[Shard] | None = None
+    ) -> None:
         self._exchange = exchange
-        self.shards = owned_shards(model, optimizer)
+        self.shards = owned_shards(model, optimizer) if shards is None else shards
         families: dict[Any, list[Shard]] = defaultdict(list)
         self._undeclared: list[Piece] = []
         for shard in self.shards:
@@ -37,12 +39,12 @@ class StateDigest:
             else:
                 families[scope, shard.of.is_expert, shard.sharding].append(shard)
 
-        signed = {signature(key, shards): shards for key, shards in families.items()}
+        signed = {signature(key, family): family for key, family in families.items()}
         held = exchange(list(signed))
         self._assigned: list[Piece] = []
-        for name, shards in signed.items():
+        for name, family in signed.items():
             replicas = [rank for rank, names in enumerate(held) if name in names]
-            self._assigned += _share(shards, replicas.index(exchange.rank), len(replicas))
+            self._assigned += _share(family, replicas.index(exchange.rank), len(replicas))
 
     def local(self, known: Known | None = None) -> tuple[int, int]:
         """This rank's contribution, for `combine`. It does not communicate."""
@@ -67,7 +69,7 @@ def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[i
     batch, terms, totals = Digests(), [], [0] * len(pieces)
     for index, (shard, start, stop) in enumerate(pieces):
         for role, tensor in shard.tensors().items():
-            key = _key(f"{label(shard)}/{role}")
+            key = key_of(f"{label(shard)}/{role}")
             if known and stop - start == shard.numel and (shard, role) in known:
                 totals[index] = (totals[index] + key * known[shard, role]) & MASK
                 continue
@@ -90,7 +92,7 @@ def label(shard: Shard) -> str:
 
 
 @functools.cache
-def _key(text: str) -> int:
+def key_of(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") | 1
 
 

@@ -45,6 +45,10 @@ class RecordWriter:
         self._loaded_state: str | None = None
         self._files = contextlib.ExitStack()
         self._last_step: int | None = None
+        self._line_step: int | None = None
+        self._line: Line = {}
+        self._earlier: Line = {}
+        self._line_start, self._written = 0, b""
         self._old = self._existing()
         # Lines that the record had lost stay counted, so that a resume does not hide their loss.
         self._step_count = (self._old.step_count or len(self._old.steps)) if self._old else 0
@@ -74,17 +78,22 @@ class RecordWriter:
                 return
         self._record_launch()
 
-    def append(self, step: int, line: Line) -> None:
+    def append(self, step: int, line: Line, *, trained: bool = True) -> None:
+        """Write a step's line, or more of the last one. `trained` is false for an evaluation."""
         if self._launch["first_step"] is None:
-            self._begin(step, line)
-        with self._writing():
-            data = format_line(step, line).encode()
-            while data:
-                data = data[self._steps.write(data) :]
+            self._begin(step, line, trained)
+        if is_new := step != self._line_step:
+            self._earlier = self._replayed.pop(step, {})
+            # A launch that starts by evaluating its checkpoint adds to the line of the step that made it.
+            self._line = {} if trained else dict(self._earlier)
+            self._line_start += len(self._written)
+            self._line_step, self._written = step, b""
+        self._line.update(line)
+        self._write_line(format_line(step, self._line).encode())
+        self._step_count += is_new
         self._last_step = step
-        self._step_count += 1
-        if difference := next(line_differences(step, self._replayed.pop(step, {}), line), None):
-            self._replayed.clear()
+        if difference := next(line_differences(step, self._earlier, line), None):
+            self._replayed, self._earlier = {}, {}
             _warn(
                 f"Step {step} does not repeat its earlier launch, in {difference}. The earlier lines are "
                 f"in {self._superseded}. Check that the checkpoint restores the data order and random state."
@@ -103,6 +112,24 @@ class RecordWriter:
             if error:
                 self._launch["error"] = error
             self._write_header()
+
+    def _write_line(self, data: bytes) -> None:
+        """Put `data` over the file's last line, which it extends. A write that fails leaves that line whole."""
+        with self._writing():
+            try:
+                self._steps.seek(self._line_start)
+                rest = data
+                while rest:
+                    rest = rest[self._steps.write(rest) :]
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self._steps.seek(self._line_start)
+                    self._steps.write(self._written)
+                    self._steps.truncate()
+                raise
+            if len(data) < len(self._written):
+                self._steps.truncate()
+        self._written = data
 
     def _existing(self) -> Run | None:
         if os.path.exists(self._folder / HEADER):
@@ -156,12 +183,12 @@ class RecordWriter:
                 "run's, and that it is loaded, with the optimizer, before the Recorder is entered."
             )
 
-    def _begin(self, step: int, line: Line) -> None:
-        old = self._old
+    def _begin(self, step: int, line: Line, trained: bool) -> None:
+        old, before = self._old, step - trained
         if old is not None and self._header is None:
-            if step > min(1, min(old.steps)) and self._launch["resumed_from"] != 0:
-                self._check_resume(old, step - 1)
-                self._launch["resumed_from"] = step - 1
+            if step > min(int(trained), min(old.steps)) and self._launch["resumed_from"] != 0:
+                self._check_resume(old, before)
+                self._launch["resumed_from"] = before
             else:
                 self._check_restart(old)
                 repeats = step in old.steps and not any(line_differences(step, old.steps[step], line))
@@ -177,7 +204,8 @@ class RecordWriter:
             write_atomically(self._superseded, _text(self._replayed))
         write_atomically(self._folder / STEPS, _text({n: lines[n] for n in lines if n < step}))
         with self._writing():
-            self._steps = self._files.enter_context((self._folder / STEPS).open("ab", buffering=0))
+            self._steps = self._files.enter_context((self._folder / STEPS).open("r+b", buffering=0))
+            self._line_start = self._steps.seek(0, os.SEEK_END)
         self._old = None
 
     @property

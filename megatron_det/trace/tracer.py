@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.megatron import step_points
-from megatron_det.compat.megatron.parameters import GlobalParameter, Model, global_modules
+from megatron_det.compat.megatron.parameters import GlobalParameter, Model, chunks_of, global_modules
 from megatron_det.compat.megatron.shards import Shard
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
@@ -20,17 +20,11 @@ from megatron_det.trace.format import Kind, Label, TraceWriter
 from megatron_det.trace.log import NO_MICROBATCH, EventLog
 
 
-def chunks_of(model: Model) -> list[nn.Module]:
-    return [model] if isinstance(model, nn.Module) else list(model)
-
-
 class Tracer:
     """Between `arm` and `disarm` it watches the model. At other times nothing of it is on the model."""
 
     def __init__(self, model: Model, optimizer: Any, shards: list[Shard], writer: TraceWriter) -> None:
         self.writer = writer
-        self._chunks, self._optimizer = chunks_of(model), optimizer
-        self._shards = [shard for shard in shards if shard.numel]
         self._log = log = EventLog()
         self._calls = Calls(log, self._begin)
         self._collectives = _Collectives(log)
@@ -38,7 +32,12 @@ class Tracer:
         self._begun = False
         self._carried: dict[tuple[Shard, str], int] = {}
         self._label = functools.cache(self._number)
+        self.follow(model, optimizer, shards)
 
+    def follow(self, model: Model, optimizer: Any, shards: list[Shard]) -> None:
+        """Take the model as it is now. Its new modules are watched from the next `arm` after a `disarm`."""
+        self._chunks, self._optimizer = chunks_of(model), optimizer
+        self._shards = [shard for shard in shards if shard.numel]
         stage, stages = step_points.place_of(self._chunks).get("pp", (0, 1))
         self._stages = {
             m: i * stages + stage for i, chunk in enumerate(self._chunks) for m in chunk.modules()
@@ -46,7 +45,9 @@ class Tracer:
         if any(isinstance(module, nn.DataParallel) for module in self._stages):
             raise InputError("nn.DataParallel runs its copies in threads, in no order. Trace it under DDP.")
         self._names = {module: name for name, module in global_modules(model)}
-        self._sites = [Site(log, name, module, self._stages[module]) for module, name in self._names.items()]
+        self._sites = [
+            Site(self._log, name, module, self._stages[module]) for module, name in self._names.items()
+        ]
         self._parameters = {shard.of.parameter: shard.of for shard in shards}
         self._with_hooks = [
             shard.of

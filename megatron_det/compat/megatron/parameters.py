@@ -37,7 +37,9 @@ class GlobalParameter:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class Place:
+    """Where a module is in the whole job's model."""
+
     module: nn.Module
     path: tuple[str, ...] = ()
     ancestors: tuple[nn.Module, ...] = ()
@@ -54,31 +56,40 @@ def is_a(value: object, *class_names: str) -> bool:
 
 def global_modules(model: Model) -> list[tuple[str, nn.Module]]:
     """Each module once, without wrappers. Containers such as "decoder" recur in each pipeline chunk."""
-    return [(".".join(place.path), place.module) for place in _places(model) if not _is_wrapper(place.module)]
+    return [
+        (".".join(place.path), place.module)
+        for place in global_places(model)
+        if not _is_wrapper(place.module)
+    ]
 
 
 def global_parameters(model: Model) -> list[GlobalParameter]:
     """Each parameter once, in the model's order. Under FSDP these are the sharded ones."""
-    return _parameters(_places(model))
+    return _parameters(global_places(model))
 
 
-def _places(model: Model) -> list[_Place]:
-    chunks = [model] if isinstance(model, nn.Module) else list(model)
+def chunks_of(model: Model) -> list[nn.Module]:
+    return [model] if isinstance(model, nn.Module) else list(model)
+
+
+def global_places(model: Model) -> list[Place]:
+    """Each module once, wrappers included."""
+    chunks = chunks_of(model)
     seen: set[nn.Module] = set()
-    places = [place for chunk in chunks for place in _walk(_Place(chunk), seen)]
+    places = [place for chunk in chunks for place in _walk(Place(chunk), seen)]
     names = [found.name for found in _parameters(places) if not found.is_copy] if len(chunks) > 1 else []
     if len(set(names)) == len(names):
         return places
     # These are separate models and not chunks of one: name them as a ModuleList would.
     seen.clear()
-    return [place for i, chunk in enumerate(chunks) for place in _walk(_Place(chunk, (str(i),)), seen)]
+    return [place for i, chunk in enumerate(chunks) for place in _walk(Place(chunk, (str(i),)), seen)]
 
 
 def _is_wrapper(module: nn.Module) -> bool:
     return is_a(module, *_WRAPPERS) or not _WRAPPED.isdisjoint(module._modules)
 
 
-def _walk(place: _Place, seen: set[nn.Module]) -> Iterator[_Place]:
+def _walk(place: Place, seen: set[nn.Module]) -> Iterator[Place]:
     module = place.module
     if module in seen:
         return
@@ -103,7 +114,7 @@ def _walk(place: _Place, seen: set[nn.Module]) -> Iterator[_Place]:
         yield from _walk(inner, seen)
 
 
-def _global_numbers(place: _Place, children: list[nn.Module]) -> Sequence[int]:
+def _global_numbers(place: Place, children: list[nn.Module]) -> Sequence[int]:
     """The global index of each child, in one of Megatron's lists of layers or experts."""
     if place.path[-1:] == ("local_experts",) and len(children) == len(place.unnumbered_experts):
         return place.unnumbered_experts
@@ -115,19 +126,20 @@ def _global_numbers(place: _Place, children: list[nn.Module]) -> Sequence[int]:
     return ()
 
 
-def _parameters(places: list[_Place]) -> list[GlobalParameter]:
+def _parameters(places: list[Place]) -> list[GlobalParameter]:
     found: dict[nn.Parameter, GlobalParameter] = {}
     for place in places:
         for leaf, parameter in place.module.named_parameters(recurse=False):
             if parameter not in found:
-                name, is_copy = _name(place, leaf)
+                name, is_copy = global_name(place, leaf)
                 found[parameter] = GlobalParameter(
                     name, parameter, place.module, place.tp_rank, place.is_expert, is_copy, place.ancestors
                 )
     return list(found.values())
 
 
-def _name(place: _Place, leaf: str) -> tuple[str, bool]:
+def global_name(place: Place, leaf: str) -> tuple[str, bool]:
+    """The name of the module's parameter or buffer `leaf`, and whether it is a later stage's copy."""
     if experts := place.unnumbered_experts:
         numbered = _NUMBERED_BY_EXPERT.fullmatch(leaf)
         if numbered and not is_a(place.module, "GroupedMLP"):

@@ -29,6 +29,9 @@ _HOOKS = {
     "build_train_valid_test_datasets": ("training", ()),
     "setup_model_and_optimizer": ("training", ()),
     "train": ("training", ("model", "optimizer", "opt_param_scheduler", "config")),
+    "pretrain": ("training", ()),
+    "evaluate": ("training", ()),
+    "evaluate_and_print_results": ("training", ("prefix", "model", "iteration")),
     "train_step": ("training", ("forward_backward_func",)),
     "training_log": ("training", ("loss_dict", "iteration", "grad_norm", "params_norm", "num_zeros_in_grad")),
     "calc_params_l2_norm": ("training", ()),
@@ -72,6 +75,10 @@ def load(patches: Patches) -> None:
 
         megatron_core.pretend_a_gpu(patches)
         checkpoints.save_without_a_server(patches)  # --async-save is refused here
+
+
+def parsed_arguments() -> Any:
+    return _module("global_vars").get_args()
 
 
 def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None) -> None:

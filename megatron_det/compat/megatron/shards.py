@@ -47,13 +47,13 @@ class Shard:
         if self.main is not None:
             for key, value in self.optimizer.state.get(self.main, {}).items():
                 if isinstance(value, torch.Tensor) and key != "step":
-                    found["master" if key == "master_param" else str(key)] = _local(value)
+                    found["master" if key == "master_param" else str(key)] = local_values(value)
         # Quantised weights cannot be cut at any element. They follow from the master weights.
         if _is_quantised(self.of.parameter) and self.main is not None and not _is_quantised(self.main):
-            return {"master": _local(self.main), **found}
+            return {"master": local_values(self.main), **found}
         weights = self.weights()
         if self.main is not None and self.main.dtype != weights.dtype:
-            found["master"] = _local(self.main)
+            found["master"] = local_values(self.main)
         return {"param": weights, **found}
 
 
@@ -69,12 +69,25 @@ def owned_shards(model: Model, optimizer: Any = None) -> list[Shard]:
     for _, module in global_modules(model):
         if is_a(module, "FSDPModule"):  # a forward pass with no backward leaves the gathered parameters
             module.reshard()  # type: ignore[operator]
-    optimizers = list(_unchained(optimizer))
+    optimizers = list(unchained(optimizer))
     updates = {parameter: update for each in optimizers for parameter, update in _updates(each)}
     assigns_whole_parameters = any(
         is_a(each, "LayerWiseDistributedOptimizer", "ZeroRedundancyOptimizer") for each in optimizers
     )
-    return [_shard(found, updates, assigns_whole_parameters) for found in global_parameters(model)]
+    made = (found for found in global_parameters(model) if not torch.nn.parameter.is_lazy(found.parameter))
+    return [_shard(found, updates, assigns_whole_parameters) for found in made]
+
+
+def outside_the_model(optimizer: Any, shards: list[Shard]) -> list[tuple[Any, torch.Tensor]]:
+    """The parameters that a torch optimizer updates and that no shard has, each with that optimizer."""
+    known = {id(each) for shard in shards for each in (shard.main, shard.of.parameter)}
+    return [
+        (update.optimizer, parameter)
+        for each in unchained(optimizer)
+        if isinstance(each, torch.optim.Optimizer)
+        for parameter, update in _updates(each)
+        if id(parameter) not in known
+    ]
 
 
 def replica_scope(shard: Shard) -> Hashable:
@@ -93,7 +106,7 @@ def replica_scope(shard: Shard) -> Hashable:
     return None
 
 
-def _local(tensor: Any) -> torch.Tensor:
+def local_values(tensor: Any) -> torch.Tensor:
     if is_a(tensor, "DTensor"):
         tensor = tensor._local_tensor
     return (tensor.dequantize() if _is_quantised(tensor) else tensor).detach()
@@ -103,20 +116,26 @@ def _is_quantised(tensor: torch.Tensor) -> bool:
     return is_a(tensor, "QuantizedTensor", "Float8Tensor")
 
 
-def _unchained(optimizer: Any) -> Iterator[Any]:
+def unchained(optimizer: Any) -> Iterator[Any]:
     if isinstance(optimizer, list | tuple):
         for each in optimizer:
-            yield from _unchained(each)
+            yield from unchained(each)
     elif optimizer is not None:
         yield optimizer
-        yield from _unchained(getattr(optimizer, "chained_optimizers", None))
+        yield from unchained(getattr(optimizer, "chained_optimizers", None))
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The torch optimizer that holds the state. None for a chain, or for one with nothing to update."""
+    if hasattr(optimizer, "chained_optimizers") or getattr(optimizer, "is_stub_optimizer", False):
+        return None
+    return getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", optimizer)
 
 
 def _updates(optimizer: Any) -> Iterator[tuple[torch.Tensor, _Update]]:
     """The model's parameters that `optimizer` updates on this rank."""
-    if hasattr(optimizer, "chained_optimizers") or getattr(optimizer, "is_stub_optimizer", False):
+    if (inner := inner_optimizer(optimizer)) is None:
         return
-    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", optimizer)
 
     def paired(*attributes: str) -> Iterator[tuple[Any, ...]]:
         for groups in zip(*(getattr(optimizer, name, ()) for name in attributes), strict=True):
@@ -159,7 +178,7 @@ def _shard(
         found,
         start,
         stop - start,
-        lambda: _local(parameter).reshape(-1)[start:stop],
+        lambda: local_values(parameter).reshape(-1)[start:stop],
         update.main,
         update.optimizer,
         sharding=span and "optimizer",
@@ -205,7 +224,7 @@ def _dtensor_shard(found: GlobalParameter, update: _Update) -> Shard:
         found,
         start * width if is_one_run else 0,
         local.numel(),
-        lambda: _local(parameter),
+        lambda: local_values(parameter),
         update.main,
         update.optimizer,
         sharding=tuple(placement.is_replicate() for placement in parameter.placements),
@@ -229,9 +248,9 @@ def _megatron_fsdp_shard(found: GlobalParameter, buffers: Any, updates: dict[tor
 
     def weights() -> torch.Tensor:
         if sharded.dtype == original.dtype:
-            return _local(sharded)
+            return local_values(sharded)
         if model_buffer is None:
-            return _local(original)
+            return local_values(original)
         item = model_buffer.get_item(model_buffer.param_idx[original], only_shard=not is_whole)
         skip = start_in(main_buffer) - start_in(model_buffer)
         return item.reshape(-1)[skip : skip + numel]

@@ -77,14 +77,23 @@ def attached(ranks, flags, **env):
 @needs_training
 def test_a_script_resumes_bit_exactly_on_fixed_order_collectives(tmp_path):
     flags = f"--deterministic-collectives {TP2} {PP2} {SHARDED} --exit-signal-handler"
+    flags += " --eval-iters 1 --eval-interval 2"
     # Megatron's own check refuses this spelling, which NCCL accepts.
     assert attached(4, f"{flags} --run-dir {tmp_path}/straight", NCCL_ALGO="ring") == ([], 0)
     resumable = f"{flags} --run-dir {tmp_path}/resumed "
     resumable += f"--save {tmp_path}/saves --load {tmp_path}/saves --save-interval 2"
     for _ in range(2):
         assert attached(4, f"{resumable} --exit-interval 2", NCCL_ALGO="ring") == ([], 0)
-    assert len(steps(tmp_path / "straight")) == 4
-    assert steps(tmp_path / "resumed") == steps(tmp_path / "straight")
+    straight = steps(tmp_path / "straight")
+    assert [[name for name in line if " lm loss" in name] for line in straight] == [
+        [],
+        ["validation lm loss"],
+        [],
+        ["validation lm loss", "validation lm loss (final)", "test lm loss"],
+    ]
+    # --exit-interval leaves before the last two evaluations, which a launch with no step left then makes.
+    assert attached(4, resumable, NCCL_ALGO="ring") == ([], 0)
+    assert steps(tmp_path / "resumed") == straight
     assert load_run(tmp_path / "resumed").finished
 
 

@@ -119,6 +119,44 @@ def test_a_replay_warns_once_at_its_first_mismatch(tmp_path):
     assert len(caught) == 1
 
 
+def test_evaluations_join_their_step_and_overwrite_nothing(tmp_path):
+    with Recorder(tmp_path, torch.nn.Linear(1, 1), digest_interval=0) as recorder:
+        recorder.evaluation(0, {"lm loss": 9.0})
+        recorder.step(1, {"lm loss": 1.0})
+        recorder.evaluation(1, {"lm loss": 2.0})
+        recorder.evaluation(1, {"lm loss": torch.tensor(3.0)})
+        recorder.evaluation(1, {"lm loss": 4.0}, name="test")
+        recorder.step(2, {"lm loss": 5.0})
+    assert load_run(tmp_path).steps == {
+        0: {"validation lm loss": 9.0},
+        1: {"lm loss": 1.0, "validation lm loss": 2.0, "validation lm loss (2)": 3.0, "test lm loss": 4.0},
+        2: {"lm loss": 5.0},
+    }
+
+
+def test_a_launch_that_only_evaluates_keeps_the_line_of_its_checkpoint(tmp_path):
+    train(tmp_path, 2)
+    before = dict(load_run(tmp_path).steps)
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.weight.data.fill_(3)
+    with Recorder(tmp_path, model, resumed_from=2) as recorder:
+        recorder.evaluation(2, {"lm loss": 7.0}, name="test")
+    assert load_run(tmp_path).steps == {1: before[1], 2: {**before[2], "test lm loss": 7.0}}
+
+
+def test_a_replayed_evaluation_that_differs_warns(tmp_path):
+    def launch(value):
+        with Recorder(tmp_path, torch.nn.Identity(), arguments={}) as recorder:
+            recorder.step(1)
+            recorder.evaluation(1, {"lm loss": value})
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        launch(1.0)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(DeterminismWarning, match="validation lm loss"):
+        launch(2.0)
+
+
 def test_a_resume_from_another_state_warns(tmp_path):
     train(tmp_path, 3)
     with pytest.warns(DeterminismWarning, match="state after step 3"):
@@ -189,6 +227,7 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_is_unfinished(tmp_path):
         (2, {"loss": torch.ones(2)}, r"shape \(2,\)"),
         (2, {"loss": "high"}, "is a str"),
         (2, {"state": 1}, "is named 'state'"),
+        (2, {"aux-state": 1}, "is named 'aux-state'"),
     ],
 )
 def test_a_bad_step_is_named(tmp_path, step, metrics, message):

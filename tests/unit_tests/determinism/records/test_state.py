@@ -10,6 +10,7 @@ from torch import nn
 from megatron_det.compat import stack
 from megatron_det.compat.megatron.parameters import global_modules, global_parameters
 from megatron_det.compat.megatron.shards import owned_shards
+from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import StateDigest, label
 from megatron_det.testing import run_on_ranks
@@ -99,7 +100,15 @@ def _megatron_case(flags):
     for found in global_parameters(model):
         found.parameter.main_grad.copy_(drawn(f"{found.name}{found.tp_rank}", found.parameter))
     optimizer.step()
+    for name, module in global_modules(model):
+        for leaf, buffer in module.named_buffers(recurse=False):
+            buffer.copy_(drawn(name + leaf, buffer))
+        if name.endswith(("decoder", "self_attention")):  # one in every chunk, and one that TP splits
+            shard = trainer.groups.tp.rank() * name.endswith("attention")
+            module.register_buffer("planted", drawn(f"{name}{shard}", torch.empty(3)))
+    aux = AuxDigest(model, optimizer, state.shards)
     result = {
+        "aux": aux.combine(exchange(aux.start()())),
         "digests": (before, state(), weights()),
         "missed": missed_flips(state),
         "modules": {name for name, _ in global_modules(model)},
@@ -128,6 +137,14 @@ def test_every_megatron_layout_gives_one_digest(megatron, case):
     expected = megatron[case[0], *LAYOUTS[case[0]][0]][0]["digests"]
     assert len(set(expected)) == 3
     assert {rank["digests"] for rank in megatron[case]} == {expected}
+
+
+def test_aux_state_is_the_same_on_every_layout_and_differs_between_models(megatron):
+    found = [
+        {rank["aux"] for case in CASES if case[0] == model for rank in megatron[case]} for model in LAYOUTS
+    ]
+    assert [len(each) for each in found] == [1] * len(LAYOUTS)
+    assert found[0] == found[1] != found[3]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -52,7 +52,7 @@ def ran(request, device, tmp_path_factory):
 def test_it_repeats_and_resumes_bit_for_bit(ran):
     straight = steps(ran.folder / "straight")
     assert steps(ran.folder / "resumed") == straight
-    assert len({line["state"] for line in straight}) == 4
+    assert len({line["state"] for line in straight}) == len({line["aux-state"] for line in straight}) == 4
     assert not [text for said, _ in ran.outcomes for text in said if "bits will change" in text]
 
 
