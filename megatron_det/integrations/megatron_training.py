@@ -18,8 +18,8 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import setup
 from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
-from megatron_det.integrations.script_outputs import ScriptOutputs
 from megatron_det.integrations.script_evaluations import ScriptEvaluations
+from megatron_det.integrations.script_outputs import ScriptOutputs
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 
