@@ -25,8 +25,9 @@ def of_paths(value: Any) -> Any:
     if isinstance(value, list | tuple):
         with ThreadPoolExecutor(16) as threads:  # a blend has thousands, on a network file system
             return list(threads.map(of_paths, value))
-    if not isinstance(value, str):
-        return value
+    if not isinstance(value, str | os.PathLike):
+        return value if isinstance(value, int | float) else None
+    value = os.fsdecode(value)
     found = [_of_file(value + suffix) for suffix in ("", ".bin", ".idx") if os.path.isfile(value + suffix)]
     return digest(found) if found else value
 

@@ -2,7 +2,7 @@
 
 import argparse
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,8 @@ class ScriptResume:
     def begin(self, schedule: Any) -> argparse.Namespace:
         """Before the first step, on every rank. Returns the arguments with the values that are in use."""
         args, entries = self._at_start = self._describe(schedule)
-        self._dataset = None
+        if Guarantee.of(args) and dist.get_rank() == 0:
+            entries["derived"] |= data_identity.of_dataset(self._dataset, vars(args))
         if not self._step:
             return args
         moved = getattr(args, "override_ckpt_iteration", None) is not None
@@ -105,7 +106,7 @@ class ScriptResume:
             entries["state"] = resume.state_of(given["model"], given["optimizer"])
         # The ranks of a layout-invariant run keep nothing in their streams from step to step.
         entries["random_streams"] = Guarantee.of(args) < Guarantee.LAYOUT and not args.no_save_rng
-        mine = checkpoint_folder.of_a_script(args, args.save, given["iteration"])
+        mine = checkpoint_folder.of_a_script(args, given.get("save") or self._args.save, given["iteration"])
         folders = [Path(folder) for folder in Exchange()(list(map(str, mine)) * (dist.get_rank() == 0))[0]]
         for folder in folders:
             if entries["random_streams"]:
@@ -125,15 +126,10 @@ class ScriptResume:
             elif f"{stem}_iters" in values:
                 values[f"{stem}_iters"] = int(value // values["global_batch_size"])
         derived = hyperparameters.lengths(schedule)
-        if dist.get_rank() == 0 and Guarantee.of(self._args):
-            if self._dataset is not None:
-                derived |= data_identity.of_dataset(self._dataset, values)
-            for name in sorted(fields.ARITHMETIC - {*data_identity.ARGUMENTS}):
-                if values.get(name) and resumes.NAMES_A_FILE.fullmatch(name):
-                    derived[resume.content_key(name)] = data_identity.digest(
-                        data_identity.of_paths(values[name])
-                    )
-        own = storable({name: values.get(name) for name in sorted(self._own_names)})
+        own = storable({name: values.get(name) for name in sorted(self._own_names)}) or {}
+        if Guarantee.of(self._args) and dist.get_rank() == 0:
+            derived |= _contents(values, fields.ARITHMETIC - {*data_identity.ARGUMENTS})
+            own |= _contents(values, self._own_names)
         return argparse.Namespace(**values), {"derived": derived, "script_settings": own}
 
     def _ignored(self) -> list[str]:
@@ -162,6 +158,15 @@ class ScriptResume:
         same_device = ("gpu" in then["platform"]) == stack.gpu_in_use()
         if then.get("random_streams") and in_place and same_device and not args.no_load_rng:
             _on_every_rank(_load_streams, folder)
+
+
+def _contents(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """A digest for each of these arguments that names files."""
+    return {
+        resume.content_key(name): data_identity.digest(data_identity.of_paths(value))
+        for name in sorted(names)
+        if (value := values.get(name)) and resumes.NAMES_A_FILE.fullmatch(name)
+    }
 
 
 def _save_streams(path: Path) -> str | None:

@@ -32,11 +32,14 @@ RANK_PLACEMENT = fields.SHARDING | {"world_size", "pipeline_model_parallel_size"
 _SAME_STATE = re.compile(
     r"(min_)?lr(_.*)?|adam_.*|.*weight_decay.*|wd_incr_steps|clip_grad|seed|train_.*|.*data_path|split|.*_dropout"
     r"|(micro|global)_batch_size|guarantee|gradient_grid|(world|data_parallel)_size|use_distributed_optimizer"
-    r"|.*pipeline.*"
 )
-# Megatron converts or rebuilds this state when it loads it.
+# Loading converts or rebuilds this state, or its digest can follow the number of ranks.
 _CONVERTED = other_than("optimizer", "adam") | on(
-    "use_precision_aware_optimizer", "optimizer_cpu_offload", "fp8_param_gather", "fp4_param_gather"
+    "use_precision_aware_optimizer",
+    "optimizer_cpu_offload",
+    "fp8_param_gather",
+    "fp4_param_gather",
+    "use_torch_fsdp2",
 )
 
 

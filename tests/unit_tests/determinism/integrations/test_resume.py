@@ -119,6 +119,37 @@ def test_a_scripts_state_is_checked_if_all_of_it_was_loaded(saves, tmp_path):
     assert script(f"{load} --finetune") == []
 
 
+def _with_a_flag_of_its_own(flags):
+    from megatron_det.compat.megatron import scripts
+    from megatron_det.compat.patches import Patches
+
+    def add_flag(parser):
+        parser.add_argument("--mixture-file")
+        return parser
+
+    def parse_args(call, given):
+        given["extra_args_provider"] = add_flag
+        return call()
+
+    scripts.hook(Patches(), "parse_args", parse_args, module="arguments")
+    return _script(flags)
+
+
+@needs_training
+def test_files_are_known_by_their_content_and_a_scripts_own_flags_count(tmp_path):
+    def run(flags):
+        flags += f" --mixture-file {tmp_path}/a --save {tmp_path}/ck --load {tmp_path}/ck --save-interval 1"
+        return run_on_ranks(_with_a_flag_of_its_own, 1, f"{flags} --exit-interval 1", backend=None)[0]
+
+    for name in "abc":
+        (tmp_path / name).write_text("same")
+    run(f"--merge-file {tmp_path}/a --tokenizer-model {tmp_path}/b")
+    (tmp_path / "a").write_text("other")
+    megatrons, own = run(f"--merge-file {tmp_path}/a --tokenizer-model {tmp_path}/c")
+    assert megatrons.endswith(": the file that merge_file names is not the same.")
+    assert "may change the bits: mixture_file content was" in own
+
+
 @needs_training
 def test_a_checkpoint_without_our_metadata_is_not_passed_in_silence(saves, tmp_path):
     next(shutil.copytree(saves, tmp_path / "bare").glob("iter*/megatron_det.json")).unlink()
