@@ -22,7 +22,7 @@ class DeterminismError(InputError):
 
 
 class ReplicaDriftError(RuntimeError):
-    """Data-parallel replicas no longer hold the same bits. Every rank raises it; the command line exits 1."""
+    """Replicas no longer hold the same bits. Every rank raises it; the command line exits 1."""
 
 
 class DeterminismWarning(UserWarning):

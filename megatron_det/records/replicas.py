@@ -1,4 +1,4 @@
-"""Checking, within one run, that data-parallel replicas still hold the same bits."""
+"""Checking, within one run, that replicas still hold the same bits."""
 
 import collections
 import dataclasses
@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from megatron_det.compat.megatron import step_points
+from megatron_det.compat.megatron import aux_state, step_points
 from megatron_det.compat.megatron.shards import Shard, replica_scope
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError, ReplicaDriftError
+from megatron_det.records.aux_state import read_later
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import digest_pieces, label, signature
 from megatron_det.text import name_ranks
@@ -25,6 +26,7 @@ class ReplicaCheck:
 
     A shard that several ranks update is compared with its optimizer state. Under a distributed optimizer, the
     whole parameters are compared too, and also before the update: the gather after it erases the evidence.
+    Replicas also lie along other axes: a norm on each tensor-parallel rank, a tied embedding on two stages.
     """
 
     def __init__(
@@ -35,11 +37,19 @@ class ReplicaCheck:
         self._exchange = exchange
         families: dict[Any, list[Shard]] = collections.defaultdict(list)
         for shard in shards:
-            kin = replica_scope(shard), shard.of.is_expert, shard.sharding
+            kin: tuple[Any, ...] = replica_scope(shard), shard.of.is_expert, shard.sharding
+            if step_points.is_replicated_over_tp(shard):
+                shard, kin = _on_any_tp_rank(shard), (*kin, "tp")
             if shard.numel:
                 families[False, *kin].append(shard)
-            if shard.sharding and not step_points.is_fully_sharded(shard):
+            if step_points.is_fully_sharded(shard):
+                continue
+            if getattr(shard.of.parameter, "shared_embedding", False):
+                families[bool(shard.sharding), "tied", shard.of.name].append(_whole(shard))
+            elif shard.sharding:
                 families[True, *kin].append(_whole(shard))
+        if biases := [_expert_bias(s) for s in shards if s.of.module._buffers.get("expert_bias") is not None]:
+            families[False, "expert bias"] = list({bias.of.name: bias for bias in biases}.values())
         signed = {signature(key, family): (key[0], family) for key, family in families.items()}
         holders = collections.Counter(name for held in exchange(list(signed)) for name in held)
         if max(holders.values(), default=0) < 2:
@@ -101,10 +111,27 @@ class ReplicaCheck:
         self._early = {name: self._digest(name) for name in self._gathered if self.is_due}
 
     def _digest(self, name: str) -> list[int]:
-        return digest_pieces([(shard, 0, shard.numel) for shard in self._families[name]])
+        family = self._families[name]
+        counts = read_later(aux_state.step_counters(family))
+        digests = digest_pieces([(shard, 0, shard.numel) for shard in family])
+        return [digest + int(count or 0) for digest, count in zip(digests, counts(), strict=True)]
+
+
+def _on_any_tp_rank(shard: Shard) -> Shard:
+    return dataclasses.replace(shard, of=dataclasses.replace(shard.of, tp_rank=0))
+
+
+def _expert_bias(of_router: Shard) -> Shard:
+    """Megatron updates it from token counts that it sums over the tensor- and data-parallel ranks."""
+    router: Any = of_router.of.module
+    name = f"{of_router.of.name.rpartition('.')[0]}.expert_bias"
+    found = dataclasses.replace(of_router.of, name=name, parameter=router.expert_bias, tp_rank=0)
+    return Shard(found, 0, router.expert_bias.numel(), lambda: router.expert_bias)
 
 
 def _whole(shard: Shard) -> Shard:
     parameter = shard.of.parameter
     weights = functools.partial(step_points.whole_weights, parameter)
-    return dataclasses.replace(shard, offset=0, numel=parameter.numel(), weights=weights, main=None)
+    return dataclasses.replace(
+        shard, offset=0, numel=parameter.numel(), weights=weights, main=None, optimizer=None
+    )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_det.compat.megatron.parameters import is_a
-from megatron_det.compat.megatron.shards import Shard
+from megatron_det.compat.megatron.shards import Shard, replica_scope
 from megatron_det.compat.patches import Patches
 
 
@@ -104,6 +104,26 @@ def is_fully_sharded(shard: Shard) -> bool:
     return is_a(shard.of.parameter, "DTensor") or any(
         is_a(each, "MegatronFSDP") for each in shard.of.ancestors
     )
+
+
+def is_replicated_over_tp(shard: Shard) -> bool:
+    """Whether every tensor-parallel rank holds the same values, as of a norm, a router or a row's bias.
+
+    Megatron marks the parameters that it splits, but for an expert's, attention's softmax offsets, and weights
+    that it did not initialise. Only a parameter of a module that never splits it counts, so a script's own
+    hand-made shards raise no alarm.
+    """
+    module, leaf = shard.of.module, shard.of.name.rpartition(".")[2]
+    original = getattr(shard.of.parameter, "orig_param", shard.of.parameter)
+    if replica_scope(shard) != "megatron" or getattr(original, "tensor_model_parallel", False):
+        return False
+    if is_a(module, "RowParallelLinear", "TERowParallelLinear", "TERowParallelGroupedLinear"):
+        return leaf.startswith("bias")
+    if is_a(module, "TELinear") and not is_a(module, "TEColumnParallelLinear"):
+        return not shard.of.is_expert and getattr(module, "parallel_mode", None) is None
+    is_norm = type(module).__name__.endswith("Norm") or leaf.startswith("layer_norm_")
+    is_position = shard.of.name.endswith(("position_embeddings.weight", "tokentype_embeddings.weight"))
+    return is_norm or is_position or is_a(module, "Router") or leaf == "gate_weight"
 
 
 def gathers_late(chunk: nn.Module) -> bool:

@@ -40,7 +40,7 @@ def ran(request, device, tmp_path_factory):
 
     load = f"--load {folder}/saves"
     outcomes = [
-        run("straight", "--trace-steps 3"),
+        run("straight", "--trace-steps 3" + " --check-replicas 1" * ("fsdp" not in recipe.model)),
         run("resumed", f"--save {folder}/saves --save-interval 2 --exit-interval 2"),
         run("resumed", load),
     ]
