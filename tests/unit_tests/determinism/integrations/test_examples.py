@@ -154,3 +154,40 @@ def _attach_to_an_unknown_version():
 
 def test_a_megatron_without_our_hooks_is_refused():
     run_on_ranks(_attach_to_an_unknown_version, 1, backend=None)
+
+
+def _with_a_random_validation_loss(flags):
+    import random
+
+    import megatron_det
+    from megatron_det.compat.megatron import scripts
+    from megatron_det.compat.patches import Patches
+
+    def evaluate(call, given):
+        forward_step = given["forward_step_func"]
+
+        def noisy(*arguments):
+            losses, loss_function = forward_step(*arguments)
+            return losses + random.SystemRandom().random(), loss_function
+
+        given["forward_step_func"] = noisy
+        return call()
+
+    sys.argv = [
+        SCRIPT,
+        *f"--num-layers 1 --train-iters 1 --eval-iters 1 --deterministic-mode {flags}".split(),
+    ]
+    megatron_det.attach()
+    scripts.hook(Patches(), "evaluate", evaluate)
+    runpy.run_path(SCRIPT, run_name="__main__")
+
+
+@needs_training
+def test_runs_that_differ_only_in_their_evaluations_differ(tmp_path, command):
+    for name, flags in (("a", ""), ("b", ""), ("skipped", "--skip-train")):
+        run_on_ranks(_with_a_random_validation_loss, 1, f"{flags} --run-dir {tmp_path / name}", backend=None)
+    status, text = command("diff", tmp_path / "a", tmp_path / "b")
+    assert status == 1 and "validation lm loss:" in text and "state:" not in text
+    assert [list(line) for line in steps(tmp_path / "skipped")] == [
+        ["step", "validation lm loss", "test lm loss"]
+    ]

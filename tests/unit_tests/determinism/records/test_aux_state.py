@@ -8,10 +8,12 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron_det import Recorder
-from megatron_det.numerics.digest import digest
+from megatron_det.compat.megatron import optimizers
+from megatron_det.numerics.digest import MASK, digest, digest_stacked
 from megatron_det.testing import run_on_ranks
 from tests.unit_tests.determinism.records.reference import state_digest
 from tests.unit_tests.determinism.records.test_state import flip
+from tests.unit_tests.determinism.trainer import runs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -99,8 +101,6 @@ def test_each_change_has_its_own_aux_state_and_leaves_state_alone(tmp_path, devi
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64], ids=str)
 def test_tensors_read_together_have_their_own_digests(device, dtype):
-    from megatron_det.numerics.digest import MASK, digest_stacked
-
     for shape in [(), (3, 5), (2048,)]:
         tensors = [(torch.randn(shape) * 1e3).to(device, dtype) for _ in range(3)]
         assert [each & MASK for each in digest_stacked(tensors).tolist()] == list(map(digest, tensors))
@@ -177,13 +177,47 @@ def _one_rank_changes(folder):
     with Recorder(folder / "grown", model := Job().model) as recorder:
         if rank == 1:
             model.append(nn.Linear(1, 1))
-        return lines, recorder.step(1)
+        grown = recorder.step(1)
+    return lines, grown, _megatron_lines(folder)
+
+
+def count_once_more(optimizer):
+    for holder in (*optimizer.state.values(), *optimizer.param_groups):
+        if "step" in holder:
+            holder["step"] += 1
+
+
+def _megatron_lines(folder):
+    """One line for the state after a step, and one after each further change."""
+    from megatron.core.optimizer.grad_scaler import DynamicGradScaler
+
+    from megatron_det.trainer.trainer import Trainer
+
+    trainer = Trainer(runs.arguments(f"--num-layers 1 --bf16 {runs.SHARDED}"))
+    trainer.step()
+    (part,) = optimizers.parts(trainer.optimizer)
+    scaler = part.grad_scaler = DynamicGradScaler(8.0, 1.0, 2.0, 0.5, 100, 2)
+    changes = [
+        lambda: None,
+        lambda: scaler.update(False),
+        lambda: scaler.update(True),
+        lambda: scaler.scale.mul_(2),
+        lambda: count_once_more(part.optimizer),
+    ]
+    lines = []
+    with Recorder(folder / "megatron", trainer.model, trainer.optimizer) as recorder:
+        for step, change in enumerate(changes):
+            change()
+            lines.append(recorder.step(step))
+    trainer.close()
+    return lines
 
 
 def test_replicas_count_once_and_one_rank_that_differs_is_seen(tmp_path):
     with Recorder(tmp_path / "alone", Job().model) as recorder:
         alone = recorder.step(1)
-    lines, grown = run_on_ranks(_one_rank_changes, 3, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})[0]
+    lines, grown, megatron = run_on_ranks(_one_rank_changes, 3, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})[0]
     assert lines[0] == alone
     assert len({line["aux-state"] for line in lines}) == 4
     assert grown["state"] != alone["state"]
+    assert [len({line[name] for line in megatron}) for name in ("state", "aux-state")] == [1, 5]
