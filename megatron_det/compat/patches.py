@@ -31,6 +31,9 @@ class Patches:
         """Take charge of one of torch's hook handles."""
         self._undoers.append(handle.remove)
 
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undoers.append(action)
+
     def undo(self) -> None:
         while self._undoers:
             self._undoers.pop()()

@@ -44,6 +44,13 @@ def model_is_built_from(config: object) -> bool:
     )
 
 
+def process_groups() -> list[Any]:
+    """Every group that this rank belongs to. torch has no public list."""
+    from torch.distributed.distributed_c10d import _world
+
+    return list(_world.pg_map)
+
+
 def rendezvous_store() -> Any:
     """The default group's key-value store. torch has no public way to reach it."""
     from torch.distributed.distributed_c10d import _get_default_store

@@ -20,6 +20,7 @@ from megatron_det.integrations.flags import add_record_args
 from megatron_det.integrations.invariant_script import InvariantScript
 from megatron_det.integrations.script_evaluations import ScriptEvaluations
 from megatron_det.integrations.script_outputs import ScriptOutputs
+from megatron_det.integrations.script_watch import ScriptWatch
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 
@@ -89,6 +90,7 @@ class _Attachment:
         from megatron_det.integrations.script_resume import ScriptResume
 
         self.resume = ScriptResume(self.patches)
+        self.watch = ScriptWatch(self.settings, self.patches)
         scripts.choose_backend(self.patches, self.backend, self.groups_exist)
         for name in ("validate_args", "load_checkpoint", "train", "training_log"):
             scripts.hook(self.patches, name, getattr(self, name))
@@ -99,15 +101,22 @@ class _Attachment:
 
     def backend(self, asked: str | None) -> str | None:
         if asked not in (None, "nccl", "gloo"):
+            if self.settings.fixed_order and asked not in ("det_nccl", "det_gloo", "fake"):
+                raise DeterminismError(
+                    f"The script asks for the backend {asked!r}, whose sums {self.settings.guarantee.flag} cannot "
+                    "order. Have it ask for nccl or gloo."
+                )
             return asked
         return setup.backend(self.settings, "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl")
 
     def groups_exist(self) -> None:
+        self.watch.has_groups = True
         if self.settings.guarantee:
             determinism.check_ranks_agree()
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self.args = given["args"]
+        self.watch.checked()
         guarantee = max(self.settings.guarantee, take_guarantee(given))
         self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
         if getattr(args, "transformer_impl", None) == "transformer_engine":
@@ -148,6 +157,7 @@ class _Attachment:
             return call()
 
     def start_recording(self, model: Any, optimizer: Any, args: Any) -> setup.Recording:
+        self.watch.is_recorded = True
         options = {"arguments": vars(args), "resumed_from": self.step}
         return setup.Recording(self.settings, model, optimizer, **options)
 
@@ -189,9 +199,5 @@ def _rank_main(script: str, argv: list[str]) -> int:
             raise InputError(f"{script} refused its arguments.") from None
         if ending.code:
             raise RuntimeError(f"{script} exited with {ending.code!r}") from None
-    if _attached.args is None and not {"-h", "--help"} & set(argv):
-        raise DeterminismError(
-            f"{script} never gave its settings to megatron.training, so they were not checked and nothing was "
-            "recorded. In a trainer of your own, call enable_deterministic_mode and use Recorder."
-        )
+    _attached.watch.verify()
     return 0

@@ -12,8 +12,8 @@ from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.parameters import Model, chunks_of
 from megatron_det.compat.megatron.shards import owned_shards
 from megatron_det.compat.patches import Patches
-from megatron_det.determinism import guarantee_in_force
 from megatron_det.errors import InputError
+from megatron_det.integrations.claim import Claim, check_ranks_claim_the_same
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.records.aux_state import AuxDigest
@@ -31,7 +31,8 @@ from megatron_det.trace.tracer import Tracer
 class Recorder:
     """Writes each step's metrics and a digest of the state to `run_dir`. It changes no bit of the run.
 
-    Every rank enters it, after loading any checkpoint, and calls `step` after each optimizer step.
+    Every rank enters it, after loading any checkpoint, and calls `step` after each optimizer step. Both raise
+    `DeterminismError` if the model, its groups or the environment break the guarantee that is in force.
 
     Args:
         run_dir: None keeps no record, for a run that only checks its replicas.
@@ -39,7 +40,7 @@ class Recorder:
         optimizer: Megatron's or torch's. With it, the digest covers master weights and moments too.
         trace: also keep a digest of every module's tensors, from which `diff` finds a difference's origin.
         trace_steps, trace_ranks: trace only these. Either implies `trace`.
-        check_replicas: compare the data-parallel replicas at the multiples of this step number. 0 is never.
+        check_replicas: compare the replicas at the multiples of this step number. 0 is never.
             `step` raises `ReplicaDriftError` on every rank if they differ.
         groups: a `ProcessGroupCollection`, or a process group, of the ranks that take part. Default: all.
         arguments: a mapping, Namespace or config to keep in the record. Secrets are left out.
@@ -95,7 +96,7 @@ class Recorder:
     def __enter__(self) -> Self:
         self._exchange = Exchange(self._groups)
         ranks = self._ranks = Lockstep(self._exchange)
-        self._last_step = None
+        self._claim, self._last_step = Claim(self._model, self._optimizer), None
         try:
             with ranks.keeping_faults():
                 self._changes = Changes(self._model, self._optimizer, self._patches)
@@ -137,6 +138,7 @@ class Recorder:
             return self._new_line(step, named, trained=False)
         values = {}
         with self._ranks.keeping_faults():
+            self._claim.check_settings()
             values = as_numbers(named)
         reports = self._ranks.share(f"an evaluation after step {step}", values)
         results = {unused_name(metric, self._line): value for metric, value in merged(reports).items()}
@@ -152,6 +154,7 @@ class Recorder:
             step = operator.index(step)
             if self._last_step is not None and step <= self._last_step:
                 raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
+            self._claim.check_settings()
             changed = self._changes.happened()
             if changed and self._tracer:
                 optimizer = self._changes.optimizer
@@ -206,7 +209,8 @@ class Recorder:
             if self._tracer:
                 self._tracer.disarm()
                 self._tracer.follow(self._model, optimizer, shards)
-        self._ranks.share(place)
+            self._claim.check_everything(optimizer)
+        check_ranks_claim_the_same(self._ranks.share(place, self._claim.guarantee.label))
         self._state = StateDigest(self._model, optimizer, self._exchange, shards)
         if self._replica_interval:
             self._replica_patches.undo()
@@ -274,7 +278,7 @@ class Recorder:
             **({"trace": {"id": trace_id, "steps": steps, "ranks": self._trace_ranks}} if trace_id else {}),
             "resumed_from": self._resumed_from,
             "ranks": self._exchange.size,
-            "guarantee": guarantee_in_force().label,
+            "guarantee": self._claim.guarantee.label,
             "arguments": self._arguments,
             "platform": fingerprint.take(),
         }

@@ -83,6 +83,7 @@ class LayoutInvariance:
         self._gradients = Gradients(model, self._groups, self._grid, self._patches)
         self._norms = Norms(optimizer, self._groups, self._patches)
         self._streams.attach(model, self._patches)
+        self._patches.set(model[0], "is_layout_invariant", True)  # a Recorder looks for it
 
     def detach(self) -> None:
         """Leave the model and the optimizer as they were before `attach`."""
