@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
+from megatron_det.integrations import outputs
 from megatron_det.records.compare import Comparison
 from megatron_det.records.run import load_run, refuse_one_source
 from megatron_det.report import write_report
@@ -24,6 +25,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--html", metavar="FILE", help="also write it as one page that works offline")
     args = parser.parse_args(argv)
     refuse_one_source(args.a, args.b)
+    if args.html is not None:
+        outputs.check_file("--html", args.html, [args.a, args.b])
     comparison = compare_with_traces(load_run(args.a), load_run(args.b))
     if args.html is not None:
         write_report(comparison, args.html)

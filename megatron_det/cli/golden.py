@@ -1,17 +1,15 @@
 """`megatron-det golden`: record golden values, and compare a run with them."""
 
 import argparse
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
-from megatron_det.errors import InputError
 from megatron_det.golden.compare import compare_golden
 from megatron_det.golden.coverage import describe_recorded
 from megatron_det.golden.sources import load_metrics, load_to_record, to_record
 from megatron_det.golden.values import write_golden
+from megatron_det.integrations import outputs
 from megatron_det.records import run
 from megatron_det.records.steps import describe_steps
 from megatron_det.text import printable
@@ -51,9 +49,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _record(args: argparse.Namespace) -> int:
-    name = Path(args.output).name
-    if not name or os.path.isdir(args.output) or name in (run.HEADER, run.STEPS) or "tfevents" in name:
-        raise InputError(f"-o {args.output} names a folder or a part of a run. Name a golden file.")
+    outputs.check_file("-o", args.output, [args.run])
     metrics = load_to_record(args.run, args.metric)
     series = to_record(metrics, args.metric)
     write_golden(args.output, series)

@@ -163,3 +163,10 @@ def cuda_chips() -> tuple[str, ...]:
             chips.append(f"sm_{major.value}{minor.value}")
     nvml.nvmlShutdown()
     return tuple(chips)
+
+
+def recomputes_past_the_last_layer() -> bool:
+    """Megatron 0.16's uniform recomputation takes every run of layers to be full, also a stage's last."""
+    block = _package_file("megatron.core", "transformer/transformer_block.py")
+    unbounded = "custom(layer_idx, layer_idx + self.config.recompute_num_layers)"
+    return block is not None and unbounded in block.read_text(encoding="utf-8")

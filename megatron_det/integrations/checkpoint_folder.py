@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.files import lock, read_text, write_atomically
+from megatron_det.files import lock, read_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _LOCK = ".save.lock"
-_SAVING = ".saving"  # names the step of a save that has begun and not ended
+# What a distributed checkpoint may hold before its last rank has written.
+_WRITTEN_FIRST = re.compile(r".*\.(distcp|tmp)|common\.pt|megatron_det\.json")
 _STEP_FOLDER = re.compile(r"iter_([0-9]+)")
 
 
@@ -67,19 +68,19 @@ def step_of(folder: Path) -> int:
 
 def whole_checkpoints(root: str | Path) -> list[Path]:
     """All that `root` holds, earliest first, but for what a save that was cut short has left."""
-    root = Path(root)
+    if not os.path.isdir(root := Path(root)):
+        return []
     last = latest(root)
-    cut_short = read_text(root / _SAVING).strip() if os.path.exists(root / _SAVING) else None
 
     def is_whole(folder: Path) -> bool:
-        if str(step_of(folder)) == cut_short:
+        if folder == last:
+            return True
+        if _marker(root, step_of(folder)).exists():
             return False
-        # A distributed checkpoint gets its metadata last. The older formats have folders.
-        marks = (".metadata", "metadata.json")
-        return folder.is_file() or any(part.is_dir() or part.name in marks for part in folder.glob("*"))
+        return folder.is_file() or not all(_WRITTEN_FIRST.fullmatch(part.name) for part in folder.glob("*"))
 
-    found = {folder for folder in root.glob("iter_*") if _STEP_FOLDER.fullmatch(folder.name)}
-    return sorted({*filter(is_whole, found), *([last] if last else [])}, key=step_of)
+    found = (folder for folder in root.glob("*") if folder == last or _STEP_FOLDER.fullmatch(folder.name))
+    return sorted(filter(is_whole, found), key=step_of)
 
 
 def refuse_to_overwrite(root: str, start: int | None, flag: str = "--save") -> None:
@@ -123,24 +124,44 @@ def held(root: str, flag: str = "--save") -> Iterator[None]:
 
 def begin_save(root: str | Path, step: int) -> None:
     """Until `end_save`, the step's folder is no checkpoint, and a later launch may write it again."""
-    write_atomically(Path(root) / _SAVING, str(step))
+    _marker(root, step).touch()
 
 
-def end_save(root: str | Path) -> None:
-    (Path(root) / _SAVING).unlink(missing_ok=True)
+def end_save(root: str | Path, step: int) -> None:
+    _marker(root, step).unlink(missing_ok=True)
+
+
+def _marker(root: str | Path, step: int) -> Path:
+    return Path(root) / f".saving-{step}"
+
+
+def is_part_of_a_checkpoint(path: str | Path) -> bool:
+    return any(folder in whole_checkpoints(folder.parent) for folder in _step_folders_around(path))
+
+
+def _step_folders_around(path: str | Path) -> list[Path]:
+    """The folders with a checkpoint's name that `path` is, or lies in."""
+    real = Path(os.path.realpath(path))
+    return [folder for folder in (real, *real.parents) if _STEP_FOLDER.fullmatch(folder.name)]
 
 
 def refuse_outputs_in_checkpoints(args: Any) -> None:
     """A step's folder belongs to its checkpoint. A save replaces it, and Megatron may remove it."""
     roots = {Path(os.path.realpath(root)) for root in (args.save, args.load) if root}
     for name in ("save", "run_dir", "tensorboard_dir"):
-        path = Path(os.path.realpath(given)) if (given := getattr(args, name, None)) else Path()
-        for folder in (path, *path.parents):
-            is_loaded = is_same(str(folder), args.load)
-            if _STEP_FOLDER.fullmatch(folder.name) and (folder.parent in roots or is_loaded):
+        for folder in _step_folders_around(given) if (given := getattr(args, name, None)) else ():
+            if folder.parent in roots or is_same(str(folder), args.load):
                 raise InputError(
                     f"--{name.replace('_', '-')} {given} is inside the checkpoint {folder}. Give another folder."
                 )
+    frequent = non_persistent_root(args, args.save) if args.save else None
+    for name in ("save", "load", "pretrained_checkpoint") if frequent else ():
+        given = getattr(args, name, None)
+        if given and frequent and Path(os.path.realpath(given)).is_relative_to(os.path.realpath(frequent)):
+            raise InputError(
+                f"--non-persistent-global-ckpt-dir {frequent} holds --{name.replace('_', '-')} {given}, and "
+                "Megatron removes all but the last checkpoint under it. Give it a folder of its own."
+            )
 
 
 def to_load(args: argparse.Namespace) -> Path | None:

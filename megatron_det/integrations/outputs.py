@@ -1,12 +1,16 @@
-"""Where a run writes, and sending all of it elsewhere for a launch of `verify` or `test`."""
+"""Keeping outputs off what a user has: a command's output file, and all that a launch of `verify` or `test` writes."""
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from megatron_det.errors import InputError
 from megatron_det.integrations import checkpoint_folder
+from megatron_det.records import run
 
 VARIABLE = "MEGATRON_DET_OUTPUT_PREFIX"
 """Where it is set, the run writes only to PREFIX-NAME, and under PREFIX."""
@@ -34,6 +38,39 @@ NAMES = {
     "rl_rollout_bank_dir": "rollouts",
 }
 
+# The files of a run record, of a trace, of TensorBoard and of a checkpoint folder.
+_PART_OF_A_RUN = re.compile(
+    "|".join(map(re.escape, (run.HEADER, run.STEPS, checkpoint_folder.TRACKER, "latest_train_state.pt")))
+    + r"|superseded-\d+\.jsonl|rank-\d+\.bin|.*tfevents.*|(\.save)?\.lock"
+)
+
+
+def check_file(flag: str, path: str | Path, inputs: Iterable[str | Path]) -> None:
+    """Refuse an output file that would land on one of `inputs`, on a part of any run, or on what is no file."""
+    names = os.path.basename(path), os.path.basename(os.path.realpath(path))
+    files = [part for each in inputs for part in _parts(Path(each)) if os.path.exists(part)]
+    if (
+        not names[0]
+        or (os.path.exists(path) and not os.path.isfile(path))
+        or Path(path).parent == Path("/dev")
+    ):
+        problem = "is a folder or a device"
+    elif any(map(_PART_OF_A_RUN.fullmatch, names)):
+        problem = "names a part of a run"
+    elif os.path.exists(path) and checkpoint_folder.is_part_of_a_checkpoint(path):
+        problem = "is a part of a checkpoint"
+    elif os.path.exists(path) and any(os.path.samefile(path, file) for file in files):
+        problem = "is an input of this command"
+    else:
+        return
+    raise InputError(f"cannot write {flag} {path}: it {problem}. Name another file.")
+
+
+def _parts(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    return [part for part in path.glob("*") if _PART_OF_A_RUN.fullmatch(part.name)]
+
 
 def place(prefix: str | Path, argument: str) -> str:
     """Where a launch with that prefix writes what `argument` names."""
@@ -53,8 +90,7 @@ def redirect(args: Any) -> None:
         name: path
         for name in NAMES
         if (path := getattr(args, name, None))
-        and os.path.abspath(path) != place(prefix, name)
-        and not Path(os.path.abspath(path)).is_relative_to(prefix)
+        and not any(map(Path(os.path.abspath(path)).is_relative_to, (prefix, place(prefix, name))))
     }
     if not getattr(args, "record_memory_history", False):
         moved.pop("memory_snapshot_path", None)  # it has a default
@@ -69,7 +105,7 @@ def redirect(args: Any) -> None:
 
 def _keep_the_start(args: Any, moved: dict[str, str], prefix: str) -> None:
     """Some outputs are also read, when a job resumes."""
-    if not args.load:
+    if not getattr(args, "load", None):
         return
     step = getattr(args, "ckpt_step", None)
     found = checkpoint_folder.of_a_script(args, args.load)

@@ -10,6 +10,7 @@ from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.integrations.flags import add_nproc, add_record_args, amount, count, fraction, whole
 from megatron_det.invariance.batches import check_data_parallel_size, check_grid
+from megatron_det.trainer import limits
 
 
 def build_parser(prog: str = "megatron-det pretrain") -> argparse.ArgumentParser:
@@ -207,6 +208,7 @@ def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
     _check_model(args)
     _check_batch(args)
     _check_combinations(args)
+    limits.check(args)
     return args
 
 

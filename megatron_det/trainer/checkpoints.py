@@ -1,8 +1,10 @@
 """Saving and resuming the built-in trainer, with Megatron's distributed checkpoints."""
 
+import argparse
+import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from megatron_det.compat.megatron import checkpoints, hyperparameters
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
 from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, data_identity, resume
+from megatron_det.integrations.every_rank import on_every_rank, on_rank_zero
 from megatron_det.trainer.trainer import Trainer
 
 _SHAPE = (
@@ -48,28 +51,28 @@ def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
     return {**state, "optimizer": trainer.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
 
 
-def _on_every_rank(work: Callable[[], Any], what: str) -> list[Any]:
-    """Every rank's result, or one error on them all."""
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = (work(), None)
-    except OSError as error:
-        outcome = (None, f"{what}: {error}. Check the folder's permissions and free space.")
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    if problem := next((problem for _, problem in outcomes if problem), None):
-        raise InputError(problem)
-    return [result for result, _ in outcomes]
-
-
 def _checksums(directory: Path, names: Iterable[str]) -> dict[str, str]:
     """The files are shared out between the ranks."""
     mine = [directory / name for name in sorted(names)[dist.get_rank() :: dist.get_world_size()]]
-    shares = _on_every_rank(
+    shares = on_every_rank(
         lambda: {path.name: checkpoint_folder.checksum(path) for path in mine if path.is_file()},
         f"cannot read {directory}",
     )
     return {name: checksum for share in shares for name, checksum in share.items()}
+
+
+@contextlib.contextmanager
+def claimed(args: argparse.Namespace) -> Iterator[Path | None]:
+    """Hold the --save folder for this job alone, and give the checkpoint to resume from, if there is one."""
+    with contextlib.ExitStack() as exits:
+
+        def claim() -> Path | None:
+            if args.save:
+                checkpoint_folder.to_load(args)  # a refused run makes no folder
+                exits.enter_context(checkpoint_folder.held(args.save))
+            return checkpoint_folder.to_load(args)
+
+        yield on_rank_zero(claim, "cannot read the checkpoints")
 
 
 def save(trainer: Trainer) -> None:
@@ -77,9 +80,7 @@ def save(trainer: Trainer) -> None:
     root = Path(trainer.args.save)
     final = checkpoint_folder.step_folder(root, trainer.iteration)
     draft = final.with_name(f"{final.name}.unfinished")
-
-    def on_rank_zero(work: Callable[[], Any]) -> Any:
-        return _on_every_rank(work if dist.get_rank() == 0 else lambda: None, f"cannot save to {root}")[0]
+    what = f"cannot save step {trainer.iteration} to {root}, where the earlier checkpoints are still whole"
 
     def begin() -> None:
         for stale in root.glob("iter_*.unfinished"):
@@ -89,20 +90,30 @@ def save(trainer: Trainer) -> None:
     def publish() -> None:
         progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
         checkpoint_metadata.write(draft, trainer.args, **progress, **contents, files=files)
-        if final.exists():  # saved by a run that was killed before it could point to it
+        if final in checkpoint_folder.whole_checkpoints(root):
+            raise InputError(f"{final} has appeared since this job began, and is kept. Save elsewhere.")
+        checkpoint_folder.begin_save(root, trainer.iteration)
+        if final.exists():  # what a save that was cut short has left
             shutil.rmtree(final)
         draft.rename(final)
         write_atomically(root / checkpoint_folder.TRACKER, str(trainer.iteration))
+        checkpoint_folder.end_save(root, trainer.iteration)
 
     if trainer.args.overlap_param_gather:
         for chunk in trainer.model:
             chunk.start_param_sync(force_sync=True)
     state = resume.state_of(trainer.model, trainer.optimizer)
     contents = {"model": _shape(trainer), "derived": _derived(trainer), "state": state}
-    on_rank_zero(begin)
-    checkpoints.save(_state(trainer, is_loading=False), draft)
-    files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft)))
-    on_rank_zero(publish)
+    try:
+        on_rank_zero(begin, what)
+        on_every_rank(lambda: checkpoints.save(_state(trainer, is_loading=False), draft), what)
+        files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft), what))
+        on_rank_zero(publish, what)
+    except InputError:
+        if dist.get_rank() == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+        dist.barrier()  # the first rank to end may end them all
+        raise
 
 
 def load(trainer: Trainer, directory: Path) -> None:

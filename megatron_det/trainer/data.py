@@ -4,6 +4,7 @@ import argparse
 import functools
 import hashlib
 import logging
+import os
 import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -72,9 +73,9 @@ def _open_indexed(prefix: str, vocab_size: int | None) -> tuple[Any, int]:
 
 def _open(path: str, vocab_size: int | None) -> tuple[Any, int]:
     prefix = path.removesuffix(".bin").removesuffix(".idx")
-    if Path(f"{prefix}.idx").is_file() and (prefix != path or not Path(path).is_file()):
+    if os.path.isfile(f"{prefix}.idx") and (prefix != path or not os.path.isfile(path)):
         return _open_indexed(prefix, vocab_size)
-    if not Path(path).is_file():
+    if not os.path.isfile(path):
         raise InputError(
             f"--data-path {path}: there is no such text file, and no {prefix}.idx. Check the path."
         )
@@ -104,8 +105,9 @@ class Samples:
         tokens = int(lengths.sum(dtype=np.int64))
         self._per_epoch = (tokens - 1) // args.seq_length
         if self._per_epoch < 1:
+            source = "The mock data" if args.mock_data else f"--data-path {args.data_path}"
             raise InputError(
-                f"--data-path {args.data_path} {f'has only {tokens} tokens' if tokens else 'is empty'}, and one "
+                f"{source} {f'has only {tokens} tokens' if tokens else 'is empty'}, and one "
                 f"sample needs {args.seq_length + 1}. Give more data, or lower --seq-length."
             )
 

@@ -14,17 +14,16 @@ import torch.distributed as dist
 from megatron_det.compat import stack
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata
-from megatron_det.trainer import checkpoints
+from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, every_rank
+from megatron_det.trainer import checkpoints, limits
 from megatron_det.trainer.trainer import Trainer
 
 
 def train(given: argparse.Namespace) -> None:
     """Run `megatron-det pretrain` as one rank of the default group."""
-    checkpoint = checkpoint_folder.to_load(given)
-    if checkpoint:
-        checkpoint_metadata.adopt_grid(checkpoint_metadata.read(checkpoint), given)
-    with contextlib.ExitStack() as exits:
+    with limits.memory_refusals(), checkpoints.claimed(given) as checkpoint, contextlib.ExitStack() as exits:
+        if checkpoint:
+            checkpoint_metadata.adopt_grid(checkpoint_metadata.read(checkpoint), given)
         trainer = Trainer(given)
         exits.callback(trainer.close)
         args = trainer.args
@@ -98,9 +97,15 @@ def _tensorboard(directory: str | None) -> Iterator[Callable[[int, dict[str, Any
         ) from None
 
     def log(step: int, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items():
-            writer.add_scalar(name, value, step)
-        writer.flush()
+        try:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+        except OSError as error:
+            raise InputError(every_rank.failure(f"cannot write to {directory}", error)) from None
 
-    with writer:
+    try:
         yield log
+    finally:
+        with contextlib.suppress(OSError):  # each step was flushed, so `log` has reported it
+            writer.close()

@@ -12,16 +12,14 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron import parameters
 from megatron_det.errors import InputError
 from megatron_det.numerics.seeds import derive_seed
-from megatron_det.trainer import arguments
+from megatron_det.trainer import arguments, limits
 
 
 def _config(kind: Any, args: argparse.Namespace, **settings: Any) -> Any:
     """Flags carry the names of Megatron's config fields."""
     shared = {field.name for field in dataclasses.fields(kind) if field.init} & vars(args).keys()
-    try:
+    with limits.megatron_refusals():
         return kind(**{name: getattr(args, name) for name in shared} | settings)
-    except (ValueError, AssertionError) as error:
-        raise InputError(f"Megatron refuses these settings: {error}") from None
 
 
 def choose_implementation(args: argparse.Namespace) -> None:
@@ -64,6 +62,7 @@ def transformer_config(args: argparse.Namespace) -> Any:
     )
 
 
+@limits.megatron_refusals()
 def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size: int) -> list[Any]:
     """This rank's part of the model: one `GPTModel` for each virtual stage."""
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs

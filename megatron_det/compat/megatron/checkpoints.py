@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_det.compat.megatron import failed_saves
 from megatron_det.compat.patches import Patches
 
 RESHARDABLE = {
@@ -19,11 +20,13 @@ _MASTER_PREFIXES = ("optimizer.state.param.", "optimizer.state.fp32_param.", "")
 
 
 def save(state: dict[str, Any], directory: Path) -> None:
+    """A failed write is an `OSError`, at least on the rank that made it, and leaves no rank waiting."""
     from megatron.core import dist_checkpointing
 
     with Patches() as patches:
         save_without_a_server(patches)
-        dist_checkpointing.save(state, str(directory), content_metadata=RESHARDABLE)
+        with failed_saves.errors_at_the_end():
+            dist_checkpointing.save(state, str(directory), content_metadata=RESHARDABLE)
 
 
 def save_without_a_server(patches: Patches) -> None:

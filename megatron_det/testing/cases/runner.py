@@ -14,6 +14,7 @@ from megatron_det.golden.case_file import Case, opted_out_by
 from megatron_det.golden.compare import GoldenComparison, compare_golden
 from megatron_det.golden.sources import is_loss, to_record
 from megatron_det.golden.values import Metrics, load_golden, write_golden
+from megatron_det.integrations import outputs
 from megatron_det.records.metrics import DIGESTS, is_measurement
 from megatron_det.records.steps import describe_steps
 from megatron_det.testing.cases.launcher import Launcher
@@ -131,6 +132,8 @@ class Runner:
             for plan in filter(None, (first, resumed)):
                 plan.check_for_built_in_trainer()
         place = self.golden_place(case)
+        if update and _is_one_file(place):
+            outputs.check_file("--golden", place, [case.path, *filter(None, [self._script]), *first.flags])
         if place.is_file() and not update:
             load_golden(place)  # refuse before training
         opt_out = opted_out_by(first.environment)

@@ -1,0 +1,39 @@
+"""The run config of `megatron.training`. From 0.21 on, it and not the arguments says where a run writes.
+
+A script builds it from its arguments, and may change it.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from megatron_det.compat.megatron import scripts
+from megatron_det.compat.patches import Patches
+
+
+def _global_vars() -> Any:
+    return importlib.import_module("megatron.training.global_vars")
+
+
+def _current() -> Any:
+    return getattr(_global_vars(), "_GLOBAL_RUN_CONFIG", None)
+
+
+def sections() -> list[Any]:
+    """Its parts, whose fields are named as the arguments. There are none until it is set."""
+    return [part for part in getattr(_current(), "__dict__", {}).values() if hasattr(part, "__dict__")]
+
+
+def checkpoint_settings() -> dict[str, Any]:
+    """What `save_checkpoint` and `load_checkpoint` read in place of the arguments of those names."""
+    is_read = hasattr(importlib.import_module("megatron.training.checkpointing"), "get_run_config")
+    return vars(_current().checkpoint) if is_read and hasattr(_current(), "checkpoint") else {}
+
+
+def when_set(patches: Patches, then: Callable[[], None]) -> None:
+    def around(call: Callable[[], Any], _: dict[str, Any]) -> None:
+        call()
+        then()
+
+    if hasattr(_global_vars(), "set_run_config"):
+        scripts.hook(patches, "set_run_config", around, module="global_vars")
