@@ -62,7 +62,14 @@ class ScriptOutputs:
         return result
 
     def load_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
-        result = call()
+        try:
+            with failed_saves.read_errors():
+                result = call()
+        except OSError as error:
+            raise InputError(
+                f"Megatron cannot load the checkpoint: {error}. Check that it is whole and is this model's, "
+                "or resume from an earlier one with --ckpt-step and another --save folder."
+            ) from None
         self._start = result[0]
         return result
 

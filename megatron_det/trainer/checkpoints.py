@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,14 @@ _SHAPE = (
     *("max_position_embeddings", "position_embedding_type", "normalization", "swiglu", "add_bias_linear"),
     *("untie_embeddings_and_output_weights", "num_experts", "moe_ffn_hidden_size"),
 )
+
+# The entries of the metadata that a resume relies on, and their types.
+_RELIED_ON = {"step": int, "consumed_samples": int, "model": dict, "files": dict}
+
+
+def _checksum_of(metadata: dict[str, Any]) -> str:
+    text = json.dumps({name: metadata[name] for name in _RELIED_ON}, sort_keys=True)
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def _shape(trainer: Trainer) -> dict[str, Any]:
@@ -89,7 +99,8 @@ def save(trainer: Trainer) -> None:
 
     def publish() -> None:
         progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
-        checkpoint_metadata.write(draft, trainer.args, **progress, **contents, files=files)
+        entries = {**progress, **contents, "files": files}
+        checkpoint_metadata.write(draft, trainer.args, **entries, checksum=_checksum_of(entries))
         if final in checkpoint_folder.whole_checkpoints(root):
             raise InputError(f"{final} has appeared since this job began, and is kept. Save elsewhere.")
         checkpoint_folder.begin_save(root, trainer.iteration)
@@ -120,18 +131,23 @@ def load(trainer: Trainer, directory: Path) -> None:
     from megatron.core import dist_checkpointing
 
     metadata = checkpoint_metadata.read(directory)
-    if metadata is None or not {"step", "consumed_samples", "model", "files"} <= metadata.keys():
+    if metadata is None or not all(type(metadata.get(name)) is kind for name, kind in _RELIED_ON.items()):
         raise InputError(
             f"{directory} is corrupt, or was not saved by `megatron-det pretrain`: it lacks our "
             f"{checkpoint_metadata.FILE}. Resume from an earlier checkpoint with --ckpt-step, or with the "
             "script that saved this one."
         )
     found = _checksums(directory, metadata["files"])
-    if damaged := sorted(name for name, checksum in metadata["files"].items() if found.get(name) != checksum):
+    damaged = sorted(name for name, checksum in metadata["files"].items() if found.get(name) != checksum)
+    if metadata.get("checksum", _checksum_of(metadata)) != _checksum_of(metadata):  # older ones have none
+        damaged = [checkpoint_metadata.FILE]
+    if damaged:
         raise InputError(
             f"The checkpoint {directory} is corrupt: {damaged[0]} is missing or has changed since it was saved. "
             "Resume from an earlier one with --ckpt-step and another --save folder."
         )
+    if checkpoint_folder.step_of(directory) not in (0, metadata["step"]):
+        raise InputError(f"{directory} holds step {metadata['step']}. Give the folder its own name back.")
     then, now = metadata["model"], _shape(trainer)
     if changes := [
         f"{name} {then.get(name)}, not {now[name]}" for name in now if then.get(name) != now[name]

@@ -1,6 +1,7 @@
-"""A distributed checkpoint that cannot be written, as on a full disk. This holds from 0.16 to 0.21."""
+"""A distributed checkpoint that cannot be written, as on a full disk, or read. This holds from 0.16 to 0.21."""
 
 import contextlib
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,21 @@ def as_os_errors() -> Iterator[None]:
             raise
         causes = (f"rank {rank}: {_first_line(cause)}" for rank, (cause, _) in sorted(error.failures.items()))
         raise OSError(next(causes, "a rank could not write its part")) from None
+
+
+@contextlib.contextmanager
+def read_errors() -> Iterator[None]:
+    """Raise an `OSError` for each way in which a missing or damaged file stops a load."""
+    from megatron.core.dist_checkpointing.core import CheckpointingException
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:
+        raise OSError(next((_first_line(cause) for cause, _ in error.failures.values()), "")) from None
+    except (CheckpointingException, pickle.UnpicklingError, EOFError, NotImplementedError) as error:
+        # Megatron raises the last for a folder whose format it cannot tell.
+        raise OSError(_first_line(error)) from None
 
 
 @contextlib.contextmanager

@@ -105,6 +105,14 @@ def test_a_script_is_refused_what_the_built_in_trainer_is(saved, tmp_path, flags
 
 
 @needs_training
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata"])
+def test_a_scripts_checkpoint_that_lacks_a_file_gets_one_message(saved, tmp_path, name):
+    (shutil.copytree(saved, tmp_path / "ck") / "iter_0000004" / name).unlink()
+    with pytest.raises(RankError, match="InputError: Megatron cannot load"):
+        attached(1, f"{SMALL} --load {tmp_path}/ck")
+
+
+@needs_training
 def test_a_second_job_of_a_script_is_refused(saved):
     with another_job(saved), pytest.raises(RankError, match="another job is saving there"):
         attached(2, f"{SMALL} --load {saved} --save {saved}")
