@@ -7,6 +7,7 @@ from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.integrations import outputs
 from megatron_det.records.compare import Comparison
+from megatron_det.records.metrics import is_evaluation
 from megatron_det.records.run import load_run, refuse_one_source
 from megatron_det.report import write_report
 from megatron_det.trace import compare_with_traces
@@ -33,7 +34,10 @@ def main(argv: Sequence[str]) -> int:
     status = report(comparison, as_json=args.json)
     if comparison.first and not comparison.trace and not args.json:
         first, last = comparison.steps_to_trace()
-        print(f"To find the rank and module, rerun both with --trace-steps {first}:{last}.")
+        if is_evaluation(comparison.first.metric):
+            print("The difference begins in an evaluation: check its data, its order and its random numbers.")
+        else:
+            print(f"To find the rank and module, rerun both with --trace-steps {first}:{last}.")
     return status
 
 

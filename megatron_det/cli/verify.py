@@ -17,6 +17,7 @@ from megatron_det.integrations.flags import add_nproc, count
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
 from megatron_det.testing import resume_at, verify
+from megatron_det.text import printable
 
 
 def _layouts(text: str) -> list[tuple[int, int]]:
@@ -148,4 +149,6 @@ def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespac
         print(different[0])
         return DIFFERS
     print(f"All {len(names)} layouts are bit-identical at each of {len(comparisons[0].steps)} steps.")
+    for note in dict.fromkeys(note for comparison in comparisons[1:] for note in comparison.notes):
+        print(printable([note]))
     return HOLDS

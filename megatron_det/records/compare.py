@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from megatron_det.errors import InputError
 from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
 from megatron_det.records import coverage, fingerprint
-from megatron_det.records.metrics import STATE, in_order, is_measurement
+from megatron_det.records.metrics import STATE, in_order, is_evaluation, is_measurement
 from megatron_det.records.run import FINISHED, FORMAT_VERSION, Run
 from megatron_det.records.steps import Line, Value, describe_steps, paired
 from megatron_det.text import count_of, printable
@@ -119,7 +119,10 @@ class Comparison:
         last = self.first.step if self.first else self.steps[-1]
         runs = self.a, self.b
         equal = (s for s in reversed(self.steps) if s < last and all(STATE in r.steps[s] for r in runs))
-        return next(equal, self.steps[0] - 1) + 1, last
+        first = next(equal, self.steps[0] - 1) + 1
+        if first == self.steps[0] and all(map(is_evaluation, self.a.steps[first])):
+            first += 1  # an evaluation before the first step, of which there is no trace
+        return first, max(first, last)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -25,11 +25,11 @@ def diff(tmp_path, command, monkeypatch):
     return lambda *flags: command("diff", "a", "b", *flags)
 
 
-def recorded(folder, steps, resumed_from=0):
+def recorded(folder, steps, resumed_from=0, trace=False):
     model = torch.nn.Linear(1, 1)
     for parameter in model.parameters():
         torch.nn.init.ones_(parameter)
-    with Recorder(folder, model, resumed_from=resumed_from) as recorder:
+    with Recorder(folder, model, trace=trace, resumed_from=resumed_from) as recorder:
         for step in steps:
             recorder.step(step, {"lm loss": 1 / step})
     return folder
@@ -120,6 +120,27 @@ def test_a_result_is_compared_whatever_other_words_it_has(diff, tmp_path, metric
     record(tmp_path / "a", changes={1: {metric: 1.0}})
     record(tmp_path / "b", changes={1: {metric: 2.0}})
     assert diff()[0] == 1
+
+
+def test_an_evaluation_before_the_first_step_is_compared_and_never_traced(diff, tmp_path):
+    untrained = dict.fromkeys(("lm loss", "grad-norm", "num-zeros", "state"))
+    for name, loss in (("a", 1.0), ("b", 2.0)):
+        record(tmp_path / name, range(6), {0: untrained | {"validation lm loss": loss}}, arguments=OURS)
+    status, text = diff()
+    assert status == 1 and "step 0 in validation lm loss" in text and "begins in an evaluation" in text
+    assert compare_runs(load_run("a"), load_run("b")).steps_to_trace() == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "value", "advice"),
+    [("aux-state", "0a", "a buffer"), ("validation lm loss", 1.0, "evaluation")],
+)
+def test_equal_traces_point_to_what_they_do_not_hold(diff, tmp_path, metric, value, advice):
+    for name, each in (("a", value), ("b", 2 * value)):
+        steps = recorded(tmp_path / name, [1], trace=True) / "steps.jsonl"
+        steps.write_text(json.dumps(json.loads(steps.read_text()) | {metric: each}))
+    status, text = diff()
+    assert status == 1 and advice in text and "outside the model" not in text
 
 
 def test_times_and_memory_are_still_measurements():
