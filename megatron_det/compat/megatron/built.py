@@ -30,9 +30,10 @@ def without_the_mode(modules: Sequence[nn.Module]) -> nn.Module | None:
     """The outermost of Megatron's modules whose config, or own copy of the flag, has deterministic mode off."""
     for module in modules:
         own = vars(module)
-        if not is_a(own.get("config"), "ModelParallelConfig") or is_a(module, *_WRAPPERS):
-            continue
-        if not (own["config"].deterministic_mode and own.get("deterministic_mode", True)):
+        has_config = is_a(own.get("config"), "ModelParallelConfig") and not is_a(module, *_WRAPPERS)
+        if has_config and not own["config"].deterministic_mode:
+            return module
+        if type(module).__module__.startswith("megatron.") and own.get("deterministic_mode") is False:
             return module
     return None
 

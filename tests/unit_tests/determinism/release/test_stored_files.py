@@ -52,11 +52,12 @@ def launch(folder, command):
     return done.stdout
 
 
-def assert_identical(a, b, *, steps, traced):
+def assert_identical(a, b, *, steps, traced, left_out=("aux-state",)):
+    """The release recorded no `aux-state`, so only a new run has it."""
     status, found = report("diff", a, b)
     assert (status, found["verdict"], found["origin"]) == (0, "identical", None), found
     assert (found["steps"]["count"], found["trace"]["steps"]["count"]) == (steps, traced)
-    assert found["trace"]["notes"] == found["not_compared"] == []
+    assert (found["trace"]["notes"], found["not_compared"]) == ([], list(left_out))
     assert {"lm loss", "grad-norm", "num-zeros", "params-norm", "state"} <= set(found["metrics"])
     return found
 
@@ -84,7 +85,7 @@ def assert_continued_without_warning(run, output):
 
 @every_environment
 def test_old_records_compare_with_each_other(old, tmp_path):
-    assert_identical(old / "whole", old / "stopped", steps=2, traced=1)
+    assert_identical(old / "whole", old / "stopped", steps=2, traced=1, left_out=())
     assert_the_decay_is_found(old / "whole", old / "decayed")
     page = tmp_path / "report.html"
     assert main(["diff", str(old / "whole"), str(old / "decayed"), "--html", str(page)]) == 1
