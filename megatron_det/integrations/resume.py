@@ -10,7 +10,9 @@ from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import checkpoint_metadata, data_identity
 from megatron_det.records import fingerprint
+from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.exchange import Exchange
+from megatron_det.records.metrics import AUX_STATE, STATE
 from megatron_det.records.state import StateDigest
 from megatron_det.rules import fields, resumes
 
@@ -34,9 +36,12 @@ def content_key(argument: str) -> str:
     return f"{argument} content"
 
 
-def state_of(model: Any, optimizer: Any) -> str:
-    """The run record's `state`. Every rank calls it."""
-    return StateDigest(model, optimizer, Exchange())()
+def digests(model: Any, optimizer: Any) -> dict[str, str]:
+    """The run record's `state` and `aux-state`. Every rank calls it."""
+    exchange = Exchange()
+    state = StateDigest(model, optimizer, exchange)
+    mine = AuxDigest(model, optimizer, state.shards).start()()
+    return {STATE: state(), AUX_STATE: AuxDigest.combine(exchange(mine))}
 
 
 def check(
@@ -45,14 +50,14 @@ def check(
     args: Any,
     *,
     derived: Mapping[str, Any],
-    state: str | None,
+    loaded: Mapping[str, str],
     script_settings: Mapping[str, Any] | None = None,
     reasons: Sequence[str] = (),
 ) -> None:
     """Warn of all that will change the bits, or refuse a state that is not the saved one. Every rank calls it.
 
-    `then` is the metadata. `args` have the values in use, and `derived` is needed on rank 0 only. `state` is the
-    digest of what was loaded, if all was. Older metadata lacks entries, and only those that it has are compared.
+    `then` is the metadata. `args` have the values in use, and `derived` is needed on rank 0 only. `loaded` has the
+    digests of what was loaded, if all was. Older metadata lacks entries, and only those that it has are compared.
     """
     exchange, refusal = Exchange(), None
     if exchange.rank == 0:
@@ -60,8 +65,9 @@ def check(
         changed = _changed(then["settings"], now)
         platform = fingerprint.changes(then["platform"], fingerprint.take())
         reasons = [*reasons, *_phrases(then, now, derived, changed & _deciding(args)), *platform]
-        if state and then.get("state", state) != state and not changed & fields.SHARDING:
-            problem = f"{directory} was saved with the digest {then['state']}, and loaded with {state}"
+        other = _changed(then, loaded)
+        if STATE in other and not changed & fields.SHARDING:
+            problem = f"{directory} was saved with the digest {then[STATE]}, and loaded with {loaded[STATE]}"
             if platform or not resumes.must_load_exactly(args, changed):
                 reasons.append(problem)
             else:
@@ -69,6 +75,10 @@ def check(
                     f"{problem}. Its files are damaged, or are not all from one save. Resume from an earlier "
                     f'checkpoint, or accept it by removing "state" from its {checkpoint_metadata.FILE}.'
                 )
+        elif AUX_STATE in other and not reasons:  # it can follow the layout and other settings
+            reasons.append(
+                "a buffer, an _extra_state, a step counter or the loss scale was not restored as saved"
+            )
     if refusal := exchange(refusal)[0]:
         raise InputError(refusal)
     if exchange.rank == 0:

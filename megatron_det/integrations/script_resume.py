@@ -37,7 +37,7 @@ class ScriptResume:
         self._own_names: list[str] = []
         self._dataset: Any = None
         self._step = 0
-        self._loaded_state: str | None = None
+        self._loaded: dict[str, str] = {}
         self._taken: dict[str, Any] = {}  # the values that Megatron took from the checkpoint
         self._at_start: tuple[argparse.Namespace, dict[str, Any]] | None = None
         for name in (
@@ -70,7 +70,7 @@ class ScriptResume:
         self._taken = {name: value for name, value in found.items() if value != asked.get(name, value)}
         self._step = 0 if self._args.finetune else result[0]
         if self._step and Guarantee.of(self._args) and not self._args.no_load_optim:
-            self._loaded_state = resume.state_of(given["ddp_model"], given["optimizer"])
+            self._loaded = resume.digests(given["ddp_model"], given["optimizer"])
         return result
 
     def begin(self, schedule: Any) -> argparse.Namespace:
@@ -87,7 +87,7 @@ class ScriptResume:
         if then is not None:
             self._restore_streams(folders[0], then, args)
             reasons = list(self._left_behind(then, args))
-            resume.check(folders[0], then, args, state=self._loaded_state, reasons=reasons, **entries)
+            resume.check(folders[0], then, args, loaded=self._loaded, reasons=reasons, **entries)
         elif Guarantee.of(args) and dist.get_rank() == 0:
             absent = f"the checkpoint of step {self._step} has no {checkpoint_metadata.FILE}"
             resume.warn("Nothing shows that this resume is exact", [absent])
@@ -103,7 +103,7 @@ class ScriptResume:
         entries = {**entries, "step": given["iteration"]}
         entries |= {"no_save_optim": bool(args.no_save_optim), "no_save_rng": bool(args.no_save_rng)}
         if given["optimizer"] is not None and not args.no_save_optim:
-            entries["state"] = resume.state_of(given["model"], given["optimizer"])
+            entries |= resume.digests(given["model"], given["optimizer"])
         # The ranks of a layout-invariant run keep nothing in their streams from step to step.
         entries["random_streams"] = Guarantee.of(args) < Guarantee.LAYOUT and not args.no_save_rng
         mine = checkpoint_folder.of_a_script(args, given.get("save") or self._args.save, given["iteration"])

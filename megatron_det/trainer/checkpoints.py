@@ -113,8 +113,8 @@ def save(trainer: Trainer) -> None:
     if trainer.args.overlap_param_gather:
         for chunk in trainer.model:
             chunk.start_param_sync(force_sync=True)
-    state = resume.state_of(trainer.model, trainer.optimizer)
-    contents = {"model": _shape(trainer), "derived": _derived(trainer), "state": state}
+    digests = resume.digests(trainer.model, trainer.optimizer)
+    contents = {"model": _shape(trainer), "derived": _derived(trainer), **digests}
     try:
         on_rank_zero(begin, what)
         on_every_rank(lambda: checkpoints.save(_state(trainer, is_loading=False), draft), what)
@@ -164,5 +164,5 @@ def load(trainer: Trainer, directory: Path) -> None:
     trainer.optimizer.load_state_dict(optimizer_state)
     trainer.iteration, trainer.consumed_samples = metadata["step"], metadata["consumed_samples"]
     trainer.schedule.step(increment=trainer.iteration)
-    loaded = resume.state_of(trainer.model, trainer.optimizer)
-    resume.check(directory, metadata, trainer.args, derived=_derived(trainer), state=loaded)
+    loaded = resume.digests(trainer.model, trainer.optimizer)
+    resume.check(directory, metadata, trainer.args, derived=_derived(trainer), loaded=loaded)

@@ -35,6 +35,7 @@ def _resume_the_trainer(folder):
         "rates": "--lr 0.5 --clip-grad 0.1 --hidden-dropout 0.5",
         "decay": "--lr-decay-style linear --train-iters 4",
         "digest": f"--load {edited(saves, folder / 'digest', state='0' * 16)}",
+        "aux": f"--load {edited(saves, folder / 'aux', **{'aux-state': '0' * 16})}",
         "malformed": f"--load {edited(saves, folder / 'malformed', derived=[1])}",
     }
     said = {name: train(f"{flags} --load {saves} {change}") for name, change in changes.items()}
@@ -56,6 +57,7 @@ def test_what_changes_no_bit_gets_no_warning(said):
     [
         ("rates", ["lr was 0.001 and is 0.5", "clip_grad was 1.0 and is 0.1", "hidden_dropout was 0.0"]),
         ("decay", ["lr_decay_style was constant and is linear", "train_iters was 3 and is 4"]),
+        ("aux", ["a step counter or the loss scale was not restored"]),
         ("edited", ["the training data is not the same"]),
     ],
 )
