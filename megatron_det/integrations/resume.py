@@ -75,7 +75,8 @@ def check(
                     f"{problem}. Its files are damaged, or are not all from one save. Resume from an earlier "
                     f'checkpoint, or accept it by removing "state" from its {checkpoint_metadata.FILE}.'
                 )
-        elif AUX_STATE in other and not reasons:  # it can follow the layout and other settings
+        elif AUX_STATE in other and not reasons and not resumes.LATE_EXTRA_STATE.find([args]):
+            # Only by itself, since it can follow the layout and other settings.
             reasons.append(
                 "a buffer, an _extra_state, a step counter or the loss scale was not restored as saved"
             )

@@ -5,6 +5,7 @@ from collections.abc import Set
 
 from megatron_det.rules import fields
 from megatron_det.rules.conditions import on, other_than
+from megatron_det.rules.features import DELAYED_SCALING
 
 # They make the first weights, or say how to load. The launch that starts a job often differs in them.
 ONLY_AT_THE_START = frozenset(
@@ -41,6 +42,11 @@ _CONVERTED = other_than("optimizer", "adam") | on(
     "fp4_param_gather",
     "use_torch_fsdp2",
 )
+
+LATE_EXTRA_STATE = DELAYED_SCALING | on(
+    "fp8_dot_product_attention", "fp8_multi_head_attention", "te_precision_config_file"
+)
+"""Transformer Engine's attention then makes its scales at the first forward pass, so a load may leave it none."""
 
 
 def must_load_exactly(args: object, changed: Set[str]) -> bool:
