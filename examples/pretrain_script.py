@@ -12,7 +12,11 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer, pretrain
-from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    hybrid_config_from_args,
+    pretrain_cfg_container_from_args,
+)
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import language_model_loss
@@ -60,6 +64,7 @@ if __name__ == "__main__":
     has_engine = any(word.endswith("transformer_engine") for word in sys.argv)
     sys.argv[1:1] = (DEFAULTS if has_engine else DEFAULTS + PLAIN_LAYERS).split()
     args = parse_and_validate_args()
-    config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    model = hybrid_config_from_args(args) if args.hybrid_layer_pattern else gpt_config_from_args(args)
+    config = pretrain_cfg_container_from_args(args, model)
     set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)

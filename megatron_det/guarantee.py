@@ -34,6 +34,7 @@ class Guarantee(enum.IntEnum):
     def of(cls, args: object) -> "Guarantee":
         """The strongest level that `args` asks for. It may lack any of the attributes."""
         floor = cls.COLLECTIVES if getattr(args, "debug_deterministic_collective", False) else cls.NONE
+        floor = cls.LAYOUT if getattr(args, "reference_layout", None) else floor
         return max([floor, *(level for level in _FLAGS if getattr(args, level.attribute, False))])
 
 

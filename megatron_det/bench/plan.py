@@ -25,7 +25,12 @@ RECIPES = {
         "cpu": f"{_DENSE['cpu']} {_EXPERTS} --moe-ffn-hidden-size 512",
         "cuda": f"{_DENSE['cuda']} {_EXPERTS} --moe-ffn-hidden-size 1024",
     },
+    # Nearly all of this one's time is the host's, as on a GPU whose kernels are short.
+    "tiny-layers": dict.fromkeys(
+        _DENSE, "--num-layers 96 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1"
+    ),
 }
+DEFAULT_RECIPES = ("dense", "moe")
 _MICROBATCHES_A_RANK = {"cpu": 2, "cuda": 32}
 _NOT_IN_A_BENCHMARK = ("save", "load", "tensorboard_dir", "exit_interval", "audit_kernels")
 
@@ -37,10 +42,12 @@ class Variant:
     guarantee: Guarantee = Guarantee.NONE
     trace: bool = False
     portable_cpu: bool = False
+    reference_layout: str | None = None
 
     @property
     def name(self) -> str:
         base = self.guarantee.label if self.guarantee else DEFAULT
+        base = f"reference-layout({self.reference_layout})" if self.reference_layout else base
         return base + "+trace" * self.trace + "+portable-cpu" * self.portable_cpu
 
 
@@ -56,14 +63,20 @@ class Plan:
     profile_rounds: int
 
 
-def choose_variants(named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool) -> list[Variant]:
-    """Default mode, the named guarantees, and the strongest of them again with each extra."""
-    levels = sorted(named) or ([Guarantee.COLLECTIVES] if trace or portable_cpu else list(Guarantee)[1:])
-    variants = [Variant(), *map(Variant, levels)]
+def choose_variants(
+    named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool, reference_layout: str | None = None
+) -> list[Variant]:
+    """Default mode, the named guarantees, the reference layout, and the last of them again with each extra."""
+    if not named and not reference_layout:
+        named = [Guarantee.COLLECTIVES] if trace or portable_cpu else list(Guarantee)[1:]
+    variants = [Variant(), *map(Variant, sorted(named))]
+    if reference_layout:
+        variants.append(Variant(Guarantee.LAYOUT, reference_layout=reference_layout))
+    last = variants[-1]
     if trace:
-        variants.append(Variant(levels[-1], trace=True))
+        variants.append(dataclasses.replace(last, trace=True))
     if portable_cpu:
-        variants.append(Variant(levels[-1], portable_cpu=True))
+        variants.append(dataclasses.replace(last, portable_cpu=True))
     return variants
 
 
@@ -85,7 +98,7 @@ def trainer_flags(
     args.trace, args.portable_cpu = variant.trace, variant.portable_cpu
     if not variant.trace:
         args.trace_steps = args.trace_ranks = None
-    grid, args.gradient_grid = args.gradient_grid, None
+    grid, args.gradient_grid, args.reference_layout = args.gradient_grid, None, None
     try:
         if args.global_batch_size is None:
             pp, dp = args.pipeline_model_parallel_size, arguments.complete(args, ranks).data_parallel_size
@@ -94,7 +107,7 @@ def trainer_flags(
         if variant.guarantee:
             setattr(args, variant.guarantee.attribute, True)
         if variant.guarantee >= Guarantee.LAYOUT:
-            args.gradient_grid = grid
+            args.gradient_grid, args.reference_layout = grid, variant.reference_layout
         complete = arguments.complete(args, ranks)
         if variant.guarantee:
             determinism.check(complete).raise_if_refused()

@@ -33,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="megatron-det bench step",
         usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [FLAGS OF PRETRAIN]",
         description="Time a training step in default mode and under each named guarantee (all three if none "
-        "is named), interleaved. The flags of `megatron-det pretrain` override the recipe.",
+        "is named), interleaved. --reference-layout names one more. "
+        "The flags of `megatron-det pretrain` override the recipe.",
         epilog="Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.",
         allow_abbrev=False,
     )
@@ -43,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--trace", action="store_true", help="also measure a traced run")
     add("--portable-cpu", action="store_true", help="also measure the portable profile, outside the gate")
     add("--max-ratio", type=_ratio, metavar="R", help=f"fail above this ratio (default: {DEFAULT_LIMIT})")
-    add("--recipe", choices=plan.RECIPES, action="append", help="default: both")
+    add("--recipe", choices=plan.RECIPES, action="append", help="default: dense and moe")
     add("--rounds", type=count, default=12, metavar="N", help="timed steps of each variant (default: 12)")
     add("--warmup", type=count, default=2, metavar="N", help="steps before those (default: 2)")
     add(
@@ -98,10 +99,13 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> tuple[plan.Plan, st
 
     ranks, device = launcher.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
-    variants = plan.choose_variants(named, trace=args.trace, portable_cpu=args.portable_cpu)
+    reference = plan.parse_overrides(overrides).reference_layout
+    variants = plan.choose_variants(
+        named, trace=args.trace, portable_cpu=args.portable_cpu, reference_layout=reference
+    )
     recipes = {
         name: [plan.trainer_flags(name, overrides, variant, device, ranks) for variant in variants]
-        for name in args.recipe or plan.RECIPES
+        for name in args.recipe or plan.DEFAULT_RECIPES
     }
     profiled = {"cpu": 3, "cuda": 1}[device] if args.profile_rounds is None else args.profile_rounds
     return plan.Plan(variants, recipes, ranks, args.rounds, args.warmup, profiled if args.top else 0), device

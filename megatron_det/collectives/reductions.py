@@ -117,6 +117,8 @@ def _alone(out: Tensor, operand: Tensor, how: sums.Sum | None) -> None:
     copy_unless_same([operand], [out])
     if how is not None:
         sums.scale(out, how)
+        if how.grid is not None:
+            how.grid.sum(out.view(1, -1), out.view(-1))
 
 
 def copy_unless_same(inputs: list[Tensor], outputs: list[Tensor]) -> None:

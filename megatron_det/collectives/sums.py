@@ -6,6 +6,8 @@ is in flight, so that the next transfer overlaps this chunk's sum.
 """
 
 import collections
+import contextlib
+import contextvars
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from megatron_det.collectives import scratch
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
+from megatron_det.numerics import fixed_point
 from megatron_det.numerics.ordered_sum import is_narrow, ordered_sum, ordered_sum_around
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -24,10 +27,34 @@ _RECEIVING, _STAGING = 2, 3
 _WIDE_BYTES = 1 << 20
 
 
+class Grid(NamedTuple):
+    """Multiples of 2**-exponent. Each part of a sum on them leaves its operands' peak in `peaks`."""
+
+    exponent: int
+    peaks: list[Tensor]
+
+    def sum(self, rows: Tensor, out: Tensor) -> None:
+        self.peaks.append(fixed_point.sum_rows(rows, out, self.exponent))
+
+
+_grid = contextvars.ContextVar[Grid | None]("grid", default=None)
+
+
+@contextlib.contextmanager
+def on_grid(grid: Grid) -> Iterator[None]:
+    """A SUM that is issued inside travels as usual, and its receiver rounds each operand to `grid` as it adds."""
+    token = _grid.set(grid)
+    try:
+        yield
+    finally:
+        _grid.reset(token)
+
+
 class Sum(NamedTuple):
     average: bool = False
     #: PREMUL_SUM's factor. Each rank scales its own operand, in the operand's dtype.
     factor: float | Tensor | None = None
+    grid: Grid | None = None
 
 
 def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
@@ -42,7 +69,9 @@ def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
         )
     if kind == "PREMUL_SUM":
         return Sum(factor=c10d.premul_factor(op))
-    return Sum(average=kind == "AVG") if kind in ("SUM", "AVG") else None
+    if kind == "SUM":
+        return Sum(grid=_grid.get())
+    return Sum(average=True) if kind == "AVG" else None
 
 
 def vector(tensor: Tensor) -> Tensor:
@@ -171,7 +200,11 @@ def _sum_received(
     transport: Transport, rows: Tensor, own: Tensor, out: Tensor, how: Sum, buffers: "_Buffers"
 ) -> None:
     """Sum what `all_to_all` received. `own` is the row that this rank sent to itself."""
-    if transport.sends_rows:
+    if how.grid is not None:
+        if transport.sends_rows:
+            rows[transport.rank].copy_(own)
+        how.grid.sum(rows, out)
+    elif transport.sends_rows:
         ordered_sum_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
     else:
         ordered_sum(rows, out, average=how.average, wide=buffers.wide)

@@ -14,7 +14,7 @@ from megatron_det.rules import fields
 FILE = "megatron_det.json"
 FORMAT_VERSION = 1
 
-OURS = ("gradient_grid",)
+OURS = ("gradient_grid", "reference_layout")
 """Our own flags that decide bits, besides the guarantee."""
 _TABLES = ("settings", "platform")
 _LATER_TABLES = ("derived", "script_settings")
@@ -57,6 +57,10 @@ def read(directory: Path) -> dict[str, Any] | None:
 
 
 def adopt_grid(metadata: dict[str, Any] | None, args: Any) -> None:
-    """A layout-invariant run goes on with its checkpoint's grid, unless it is given another."""
-    if metadata and Guarantee.of(args) == Guarantee.LAYOUT and args.gradient_grid is None:
+    """A layout-invariant run goes on with its checkpoint's grid and reference layout, unless it is given others."""
+    if not metadata or Guarantee.of(args) != Guarantee.LAYOUT:
+        return
+    if args.reference_layout in (None, "current"):
+        args.reference_layout = metadata["settings"].get("reference_layout") or args.reference_layout
+    if args.gradient_grid is None:
         args.gradient_grid = metadata["settings"].get("gradient_grid")

@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from megatron_det.errors import InputError
 from megatron_det.guarantee import add_determinism_args
+from megatron_det.invariance import reference
 from megatron_det.invariance.batches import DEFAULT_GRID
 
 
@@ -44,9 +46,23 @@ def _rank_list(text: str) -> list[int]:
     return sorted(ranks)
 
 
+def _reference_layout(text: str) -> str:
+    try:
+        return reference.normalise(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_record_args(parser: argparse.ArgumentParser) -> None:
     """The flags that `pretrain` has, and that `run` adds to a script's own."""
     add_determinism_args(parser)
+    parser.add_argument(
+        "--reference-layout",
+        type=_reference_layout,
+        metavar="LAYOUT",
+        help="--layout-invariant, with the arithmetic of this layout, where it costs almost nothing: "
+        "`current`, or as in dp=8,ep=2 (default: the checkpoint's)",
+    )
     parser.add_argument(
         "--gradient-grid",
         type=int,

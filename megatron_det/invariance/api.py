@@ -1,20 +1,25 @@
 """`LayoutInvariance`: what a trainer calls to get the same bits on any number of ranks."""
 
 import contextlib
+import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat.megatron import ddp, parameters
+from megatron_det.compat.megatron import language_models, parameters, schedules
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.guarantee import Guarantee
 from megatron_det.invariance import batches, losses
-from megatron_det.invariance.gradients import Gradients
 from megatron_det.invariance.norms import Norms
+from megatron_det.invariance.passes import Passes
 from megatron_det.invariance.randomness import Streams
+from megatron_det.invariance.reference import Launch, ReferenceLayout
+
+Reports = list[dict[str, Any]]
 
 
 class LayoutInvariance:
@@ -28,29 +33,50 @@ class LayoutInvariance:
         seed: decides the initial weights and the dropout.
         num_microbatches: in one global batch, over all data-parallel ranks.
         grid: gradients are rounded to multiples of 2**-grid.
+        reference_layout: as the flag `--reference-layout` takes it.
     """
 
     def __init__(
-        self, groups: Any, *, seed: int, num_microbatches: int, grid: int = batches.DEFAULT_GRID
+        self,
+        groups: Any,
+        *,
+        seed: int,
+        num_microbatches: int,
+        grid: int = batches.DEFAULT_GRID,
+        reference_layout: str | None = None,
     ) -> None:
         batches.check_grid(grid)
-        batches.check_data_parallel_size(groups.dp_cp.size(), num_microbatches)
+        batches.check_data_parallel_size(groups.dp.size(), num_microbatches)
         if not is_fixed_order(groups.tp):
             raise DeterminismError(
                 "Layout invariance needs fixed-order groups. Pass the collection's `.deterministic`."
             )
+        sizes = {axis: getattr(groups, axis).size() for axis in ("dp", "tp", "cp", "ep")}
+        launch = Launch(microbatches=num_microbatches, etp=groups.expt_tp.size(), **sizes)
+        self._reference = ReferenceLayout.for_launch(reference_layout, launch)
         determinism.enable_deterministic_mode(Guarantee.LAYOUT.as_args())
         self._groups, self._total, self._grid = groups, num_microbatches, grid
-        self._streams = Streams(seed, groups.tp.rank())
+        self._streams = Streams(seed, groups.tp.rank(), groups.ep.rank() * launch.etp + groups.expt_tp.rank())
         self._patches = Patches()
-        self._gradients: Gradients | None = None
+        self._passes: Passes | None = None
         self._norms: Norms | None = None
+        self._optimizer: Any = None
         self._initialised = False
 
     @property
-    def microbatches(self) -> range:
-        """This rank's microbatches of each global batch, in order, as Megatron's sampler assigns them."""
-        return range(self._groups.dp_cp.rank(), self._total, self._groups.dp_cp.size())
+    def reference_layout(self) -> str | None:
+        """With `current` replaced by its sizes. Keep it in your checkpoints, and pass it again when you resume."""
+        return str(self._reference) or None
+
+    @property
+    def microbatches(self) -> Sequence[int]:
+        """The microbatches of each global batch that this rank must load, in order."""
+        dp = self._groups.dp
+        if self._reference.dp in (None, dp.size()):
+            return range(dp.rank(), self._total, dp.size())  # as Megatron's sampler assigns them
+        return [
+            number for each in self._reference.share(dp.rank(), dp.size(), self._total) for number in each
+        ]
 
     @contextlib.contextmanager
     def initialising(self) -> Iterator[None]:
@@ -61,8 +87,9 @@ class LayoutInvariance:
 
     def attach(self, model: Sequence[Any], optimizer: Any) -> None:
         """Take over gradients and dropout in `model`, a list of DDP chunks, and the optimizer's gradient norm."""
-        if self._gradients is not None:
+        if self._passes is not None:
             raise DeterminismError("This LayoutInvariance is attached already. Call detach() first.")
+        groups = self._groups
         for chunk in model:
             _check_chunk(chunk)
         if not self._initialised:
@@ -72,34 +99,31 @@ class LayoutInvariance:
                 DeterminismWarning,
                 stacklevel=2,
             )
-        config = model[0].config
         if len(model) > 1:
             batches.check_data_parallel_size(
-                self._groups.dp_cp.size(), self._total, multiple=self._groups.pp.size()
+                groups.dp.size(), self._total, multiple=groups.pp.size(), reference=self._reference
             )
         asked = Guarantee.LAYOUT.as_args()
-        determinism.enable_deterministic_mode(asked, config, model[0].ddp_config, optimizer.config)
+        determinism.enable_deterministic_mode(asked, model[0].config, model[0].ddp_config, optimizer.config)
 
-        self._gradients = Gradients(model, self._groups, self._grid, self._patches)
-        self._norms = Norms(optimizer, self._groups, self._patches)
+        self._passes = Passes(model, groups, self._reference, self._total, self._grid, self._patches)
+        self._norms, self._optimizer = Norms(model, optimizer, groups, self._patches), optimizer
         self._streams.attach(model, self._patches)
         self._patches.set(model[0], "is_layout_invariant", True)  # a Recorder looks for it
 
     def detach(self) -> None:
         """Leave the model and the optimizer as they were before `attach`."""
         self._patches.undo()
-        self._gradients = self._norms = None
+        self._passes = self._norms = self._optimizer = None
 
-    def forward_backward(
-        self, schedule: Callable[..., Any], step: int, **arguments: Any
-    ) -> list[dict[str, Any]]:
+    def forward_backward(self, schedule: Callable[..., Any], step: int, **arguments: Any) -> Reports:
         """Call one of Megatron's schedules with `arguments`, for the global batch of `step`.
 
         The last stage gets the loss function's reports in a form whose usual reduction is exact. Pairs of a sum
         and a token count come as the global totals on data-parallel rank 0, and as zeros elsewhere. Other
         reports come as the whole batch's list on every rank.
         """
-        if self._gradients is None:
+        if self._passes is None:
             raise DeterminismError("Call attach(model, optimizer) before the first step.")
         mine = self.microbatches
         if arguments.setdefault("num_microbatches", len(mine)) != len(mine):
@@ -107,21 +131,53 @@ class LayoutInvariance:
                 f"This rank has {len(mine)} of the {self._total} microbatches, and the schedule was given "
                 f"{arguments['num_microbatches']}. Keep the batch size fixed, and leave num_microbatches out."
             )
-        if not arguments.get("forward_only"):
-            self._gradients.begin(self._total)
-        with (
-            self._streams.seeding(step, mine, arguments["forward_step_func"]) as forward_step,
-            Patches() as patches,
-        ):
-            ddp.scale_losses_by(self._total, patches)
-            reports = schedule(**{**arguments, "forward_step_func": forward_step})
-        return losses.combine(reports, self._total, self._groups.dp_cp) if reports else reports
+        if arguments.get("forward_only"):
+            return self._forward(schedule, step, mine, self._total, arguments)
+        seeding = functools.partial(self._streams.seeding, step, mine, arguments.pop("forward_step_func"))
+        reports = self._passes.run(schedule, seeding, self._shift(arguments), arguments)
+        return losses.combine(reports, mine, self._total, self._groups.dp) if reports else reports
+
+    def evaluate(self, schedule: Callable[..., Any], index: int, **arguments: Any) -> Reports:
+        """Call a schedule forward only, on a batch of any size that is split as Megatron's sampler splits it.
+
+        `index` counts the batches of one evaluation. The reports come as from `forward_backward`.
+        """
+        dp = self._groups.dp
+        total = arguments["num_microbatches"] * dp.size()
+        mine = range(dp.rank(), total, dp.size())
+        return self._forward(schedule, -2 - index, mine, total, {**arguments, "forward_only": True})
 
     def params_norm(self) -> float:
         """The norm of the optimizer's main parameters."""
         if self._norms is None:
             raise DeterminismError("Call attach(model, optimizer) before params_norm().")
         return self._norms.params_norm()
+
+    def _forward(
+        self,
+        schedule: Callable[..., Any],
+        step: int,
+        mine: Sequence[int],
+        total: int,
+        arguments: dict[str, Any],
+    ) -> Reports:
+        with (
+            self._streams.seeding(step, mine, arguments["forward_step_func"]) as forward,
+            Patches() as patches,
+        ):
+            schedules.hook(total * self._groups.cp.size(), contextlib.nullcontext, patches)
+            reports = schedule(**{**arguments, "forward_step_func": forward})
+        if not reports or arguments.get("collect_non_loss_data"):
+            return reports
+        return losses.combine(reports, mine, total, self._groups.dp)
+
+    def _shift(self, arguments: dict[str, Any]) -> int:
+        """The power of two by which this step's gradients exceed their final size, until Megatron scales them."""
+        assert self._passes is not None
+        factor = float(self._optimizer.get_loss_scale()) if self._optimizer.config.fp16 else 1.0
+        if self._passes.config.calculate_per_token_loss:
+            factor *= self._total * arguments["micro_batch_size"] * arguments["seq_length"]
+        return math.frexp(factor)[1] - 1
 
 
 def _check_chunk(chunk: Any) -> None:
@@ -130,12 +186,12 @@ def _check_chunk(chunk: Any) -> None:
             f"Layout invariance works inside Megatron's DistributedDataParallel, and got {type(chunk).__name__}. "
             "Wrap each chunk in it, and pass them as a list."
         )
-    root = parameters.global_modules([chunk])[0][1]
+    root = language_models.root_of(chunk)
     layers = getattr(getattr(root, "decoder", None), "layers", None)
     if (
         not parameters.is_a(root, "LanguageModule")
         or layers is None
-        or not all(parameters.is_a(layer, "TransformerLayer") for layer in layers)
+        or not all(parameters.is_a(layer, *language_models.LAYERS) for layer in layers)
     ):
         raise DeterminismError(
             f"Layout invariance covers language models with one decoder of TransformerLayers, such as GPTModel, "

@@ -1,6 +1,7 @@
 """Which settings a layout-invariant run can have. Nothing here imports torch."""
 
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance.reference import ReferenceLayout
 
 DEFAULT_GRID = 48
 _LISTED = 40
@@ -13,21 +14,33 @@ def check_grid(grid: int) -> None:
         )
 
 
-def check_data_parallel_size(size: int, microbatches: int, *, multiple: int | None = None) -> None:
-    """Every rank needs a microbatch. With `multiple`, they all need the same number, and a multiple of that."""
+def check_data_parallel_size(
+    size: int, microbatches: int, *, multiple: int | None = None, reference: ReferenceLayout | None = None
+) -> None:
+    """Every rank needs a microbatch. With `multiple`, the number that each rank has must be a multiple of that."""
     if multiple is None:
         if size > microbatches:
             raise DeterminismError(
                 f"{size} data-parallel ranks cannot share {microbatches} microbatches. Sizes 1 to {microbatches} work."
             )
-    elif microbatches % (size * multiple):
-        working = [n for n in range(1, microbatches + 1) if microbatches % (n * multiple) == 0][-_LISTED:]
+        return
+    layout = reference or ReferenceLayout()
+
+    def works(ranks: int) -> bool:
+        if microbatches % (multiple if layout.dp and multiple > 1 else ranks * multiple):
+            return False
+        return not any(
+            sum(map(len, layout.share(rank, ranks, microbatches))) % multiple for rank in range(ranks)
+        )
+
+    if not works(size):
+        working = [n for n in range(1, (layout.dp or microbatches) + 1) if works(n)][-_LISTED:]
         needs = (
-            "Megatron's training loop needs"
+            "Megatron's training loop needs the same number of"
             if multiple == 1
-            else f"Virtual stages need a multiple of {multiple}, and"
+            else f"Virtual stages need a multiple of {multiple}"
         )
         raise DeterminismError(
-            f"{needs} the same number of microbatches on every rank, and {size} data-parallel ranks cannot share "
+            f"{needs} microbatches on every rank, and {size} data-parallel ranks cannot share "
             f"{microbatches} so. Data-parallel sizes that work: {', '.join(map(str, working)) or 'none'}."
         )

@@ -1,97 +1,197 @@
-"""Accumulating and reducing gradients as integers, inside Megatron's DDP."""
+"""Each virtual rank accumulates its gradients as Megatron does, and the virtual ranks are added on the grid."""
 
+import collections
+import contextlib
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import ddp
+from megatron_det.collectives import is_fixed_order, sums
+from megatron_det.compat.megatron import ddp, parameters
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
+from megatron_det.invariance import grid
+from megatron_det.invariance.embeddings import TiedEmbedding
+from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.numerics import fixed_point
-
-# Below this many bits between the grid and the largest gradient, typical ones keep fewer than float32's.
-_ENOUGH_BITS = 32
-_SUGGESTED_BITS = 46
 
 
 class Gradients:
-    """Each microbatch's gradients go onto the grid, and `main_grad` is written once, from the exact sum."""
+    """Works inside Megatron's DDP, in one of two ways that give the same bits.
 
-    def __init__(self, model: Sequence[Any], groups: Any, exponent: int, patches: Patches) -> None:
-        self._groups, self._exponent = groups, exponent
-        self._microbatches, self._warned = 1, False
-        self._buckets = [bucket for chunk in model for bucket in ddp.reduce_integers(chunk, patches)]
-        self._totals = {param: total for bucket in self._buckets for param, total in bucket.totals.items()}
-        self._peak = torch.zeros((), dtype=torch.int32, device=self._buckets[0].integers.device)
+    Where each rank is one virtual rank, DDP sends its floats, and the receiver rounds them as it adds. Otherwise
+    `main_grad` moves to an int64 buffer after each virtual rank, and DDP reduces that.
+    """
+
+    def __init__(
+        self,
+        model: Sequence[Any],
+        groups: Any,
+        reference: ReferenceLayout,
+        microbatches: int,
+        exponent: int,
+        patches: Patches,
+    ) -> None:
+        self._groups, self._exponent, self._shift, self._warned = groups, exponent, 0, False
+        share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
+        self._ends = set(itertools.accumulate(map(len, share[:-1])))
+        self._count = sum(map(len, share))
+        # With `ep` left out, the experts' gradients go onto the grid after each microbatch.
+        by_microbatch = reference.dp is not None and reference.ep is None
+        self._experts = {chunk: _experts(chunk) if by_microbatch else [] for chunk in model}
+        has_experts = by_microbatch and bool(model[0].config.num_moe_experts)
+        self._terms = (microbatches if has_experts else reference.dp or microbatches) * groups.cp.size()
+        self._as_integers = reference.dp != groups.dp.size() or has_experts
+        if not is_fixed_order(model[0].intra_dp_cp_group):
+            raise DeterminismError("Layout invariance needs DDP on the fixed-order groups that it was given.")
+
+        self._bucket_groups = {chunk: ddp.bucket_groups(chunk) for chunk in model}
+        self._buckets = {
+            group: ddp.take_buckets(group, patches, as_integers=self._as_integers)
+            for found in self._bucket_groups.values()
+            for group in found
+        }
+        self._all = [bucket for buckets in self._buckets.values() for bucket in buckets]
+        self._totals = {param: total for bucket in self._all for param, total in bucket.totals.items()}
+        self._peak = torch.zeros((), dtype=torch.int32, device=self._all[0].floats.device)
+        self._tied = TiedEmbedding.find(model, groups, patches, apart=reference.dp is None)
+        self._writes: dict[Any, list[int] | None] = dict.fromkeys(model)
+        self._reset()
+
+        for group in self._buckets:
+            ddp.around(group, "start_grad_sync", functools.partial(self._start, group), patches)
+            patches.set(group, "complete_gradients", functools.partial(self._complete, group))
         for chunk in model:
-            ddp.hook_gradients(chunk, self._add, patches)
+            ddp.around(chunk, "zero_grad_buffer", functools.partial(self._zero, chunk), patches)
         # Megatron finishes the chunks in order, and then reads `main_grad`.
-        finish = functools.partial(self._finish, model[-1].finish_grad_sync)
-        patches.set(model[-1], "finish_grad_sync", finish)
+        ddp.around(model[0], "finish_grad_sync", self._release_the_embedding, patches)
+        ddp.around(model[-1], "finish_grad_sync", self._finish, patches)
 
-    def begin(self, microbatches: int) -> None:
-        """Start on a global batch of this many microbatches."""
-        self._microbatches = microbatches
-        self._peak.zero_()
-        for bucket in self._buckets:
-            bucket.integers.zero_()
+    def _reset(self) -> None:
+        self._grid = sums.Grid(self._exponent - self._shift, [self._peak.zero_()])
+        self._passes: collections.Counter[Any] = collections.Counter()
+        self._completed: set[Any] = set()
+        self._stray = False
+        # The embedding's bucket waits for the second term, and these are its calls to `start_grad_sync`.
+        self._held = self._tied.chunk.param_to_bucket_group[self._tied.weight] if self._tied else None
+        self._held_calls: list[Callable[[], Any]] = []
 
-    def _add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        fixed_point.accumulate(self._totals[parameter], gradient, self._exponent, self._peak)
+    def begin(self, shift: int) -> None:
+        """Start on a global batch whose gradients come about 2**shift times too large, and are scaled later."""
+        self._shift = shift
+        self._reset()
+        if self._tied:
+            self._tied.begin()
+        for bucket in self._all:
+            if bucket.integers is not None:
+                bucket.integers.zero_()
+        for chunk, writes in self._writes.items():
+            if writes != ddp.writes(chunk):  # It was not zero_grad_buffer() that came last.
+                floats = [b.floats for group in self._bucket_groups[chunk] for b in self._buckets[group]]
+                self._stray |= bool(floats and fixed_point.largest(floats))
+                self._writes[chunk] = ddp.writes(chunk)
+
+    @contextlib.contextmanager
+    def backward(self, chunk: Any) -> Iterator[None]:
+        """Around each microbatch's backward pass."""
+        self._stray |= self._writes[chunk] != ddp.writes(chunk)
+        yield
+        self._passes[chunk] += 1
+        if self._passes[chunk] in self._ends:
+            if self._tied and self._tied.chunk is chunk:
+                self._tied.end_virtual_rank(self._add_to_the_embedding)
+            for group in self._bucket_groups[chunk]:
+                self._move(group)
+        elif self._passes[chunk] < self._count:
+            for parameter in self._experts[chunk]:
+                self._add(self._totals[parameter], parameter.main_grad)
+                parameter.main_grad.zero_()
+        self._writes[chunk] = ddp.writes(chunk)
+
+    def between_schedules(self) -> None:
+        if self._tied:
+            self._tied.exchange(self._add_to_the_embedding)
+
+    def _zero(self, chunk: Any, zero: Callable[[], Any]) -> None:
+        zero()
+        self._writes[chunk] = ddp.writes(chunk)
+
+    def _add(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        fixed_point.accumulate(total, gradient, self._grid.exponent, self._peak)
+
+    def _add_to_the_embedding(self, gradient: torch.Tensor) -> None:
+        assert self._tied is not None
+        self._add(self._totals[self._tied.weight], gradient)
+
+    def _move(self, group: Any) -> None:
+        for bucket in self._buckets[group]:
+            if bucket.integers is not None:
+                self._add(bucket.integers, bucket.floats)
+                bucket.floats.zero_()
+
+    def _complete(self, group: Any) -> None:
+        """Add the last virtual rank, once. DDP may ask to start a reduction that is under way."""
+        if group is not self._held and group not in self._completed:
+            self._completed.add(group)
+            self._move(group)
+
+    def _start(self, group: Any, start: Callable[[], Any]) -> None:
+        if group is self._held:
+            self._held_calls.append(start)
+            return
+        self._complete(group)
+        with sums.on_grid(self._grid):
+            start()
+
+    def _release_the_embedding(self, finish: Callable[[], Any]) -> None:
+        if self._tied and (group := self._held) is not None:
+            self._tied.end_step(self._add_to_the_embedding, self._totals.get(self._tied.weight))
+            self._held = None
+            for start in self._held_calls[:1]:
+                self._start(group, start)
+        finish()
 
     @torch.no_grad()
-    def _finish(self, wait_for_the_sums: Any, *args: Any, **kwargs: Any) -> None:
-        wait_for_the_sums(*args, **kwargs)
-        tied = [parameter for parameter in self._totals if getattr(parameter, "shared_embedding", False)]
-        for parameter in tied:
-            dist.all_reduce(self._totals[parameter], group=self._groups.embd)
-            if getattr(parameter, "shared", False):
-                # Megatron adds the two stages' gradients again, in floating point. Leave it nothing to round.
-                self._totals[parameter].zero_()
-
-        stray = fixed_point.largest([bucket.floats for bucket in self._buckets])
-        found = torch.stack([self._peak, stray])
+    def _finish(self, wait_for_the_sums: Callable[[], Any]) -> None:
+        wait_for_the_sums()
+        self._writes = dict.fromkeys(self._writes)
+        peaks = torch.stack([peak.to(self._peak.device) for peak in self._grid.peaks])
+        stray = self._stray or any(self._passes[chunk] != self._count for chunk in self._writes)
+        found = torch.stack([peaks.amax(), torch.full_like(self._peak, stray)])
         for group in (self._groups.dp_cp, self._groups.mp):
             dist.all_reduce(found, op=dist.ReduceOp.MAX, group=group)
-        peak, stray = found.view(torch.float32).tolist()
-        if stray != 0:
+        bits, stray = found.tolist()
+        peak = float(np.int32(bits).view(np.float32))
+        if stray:
             raise DeterminismError(
-                "Something wrote to main_grad outside a parameter's backward hook, or it was not zeroed before "
+                "Something wrote to main_grad outside the schedule's backward passes, or it was not zeroed before "
                 "the step, so its sum would depend on the layout. Call zero_grad_buffer() before each step, and "
-                "have a fused kernel set grad_added_to_main_grad on its parameter."
+                "compute every gradient in its microbatch's backward pass."
             )
-        if math.isfinite(peak):
-            self._check_grid(peak)
-        for bucket in self._buckets:
-            if math.isfinite(peak):
-                fixed_point.to_float(bucket.floats, bucket.integers, self._exponent)
-            else:
+        if finite := math.isfinite(peak):
+            self._warn_once(grid.judge(peak, self._terms, self._exponent, self._shift))
+        for bucket in self._all:
+            if not finite:
                 # Integers cannot carry it. Megatron's own checks, and the gradient norm, take it from here.
                 bucket.floats.fill_(peak)
-            bucket.check()
+            elif bucket.integers is not None:
+                fixed_point.to_float(bucket.floats, bucket.integers, self._grid.exponent)
+            bucket.check(finite)
 
-    def _check_grid(self, peak: float) -> None:
-        if peak == 0:
-            return
-        # No sum is above this, whatever the signs. A tied embedding has two terms in each microbatch.
-        magnitude = math.frexp(2 * self._microbatches * peak)[1]
-        bits, fix = magnitude + self._exponent, f"--gradient-grid {_SUGGESTED_BITS - magnitude}"
-        if bits > 62:
-            raise DeterminismError(
-                f"A microbatch's gradient reached {peak:.3g}, and {self._microbatches} of those could overflow the "
-                f"grid of 2**-{self._exponent}. No weight was updated. Resume with a coarser grid: {fix}."
-            )
-        if bits < _ENOUGH_BITS and not self._warned:
+    def _warn_once(self, warning: str | None) -> None:
+        if warning and not self._warned:
             self._warned = True
             if self._groups.dp_cp.rank() == self._groups.mp.rank() == 0:
-                warnings.warn(
-                    f"The largest gradient of a microbatch is {peak:.3g}, so the grid of 2**-{self._exponent} is "
-                    f"coarser than float32 for most. Use a finer one: {fix}.",
-                    DeterminismWarning,
-                    stacklevel=2,
-                )
+                warnings.warn(warning, DeterminismWarning, stacklevel=3)
+
+
+def _experts(chunk: Any) -> list[Any]:
+    found = parameters.global_parameters([chunk])
+    return [each.parameter for each in found if each.is_expert and each.parameter.requires_grad]

@@ -1,5 +1,6 @@
 """Norms and counts that do not depend on how their tensors are cut or spread over ranks."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,16 +9,17 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import optimizers
+from megatron_det.compat.megatron import shards
 from megatron_det.compat.patches import Patches
 from megatron_det.numerics import fixed_point
+from megatron_det.numerics.runs import joined
 
 
 class Norms:
     """Takes over the optimizer's gradient norm and its count of zeros."""
 
-    def __init__(self, optimizer: Any, groups: Any, patches: Patches) -> None:
-        self._optimizer, self._replicas = optimizer, groups.dp_cp
+    def __init__(self, model: Sequence[Any], optimizer: Any, groups: Any, patches: Patches) -> None:
+        self._model, self._optimizer, self._collection = model, optimizer, groups
         self._groups = groups.dp_cp, groups.mp
         patches.set(optimizer, "get_grad_norm", lambda: exact_norm(self._gradients(), self._groups))
         patches.set(optimizer, "count_zeros", lambda: count_zeros(self._gradients(), self._groups))
@@ -28,15 +30,36 @@ class Norms:
     def _gradients(self) -> list[torch.Tensor]:
         return self._own_share(lambda main: main.grad)
 
-    def _own_share(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> list[torch.Tensor]:
-        """Without the distributed optimizer every replica holds the same tensors, and counts a part of each."""
-        parts = optimizers.parts(self._optimizer)
-        mains = [main for part in parts for main in optimizers.counted_parameters(part)]
-        tensors = [tensor for main in mains if (tensor := tensor_of(main)) is not None]
+    @functools.cached_property
+    def _counted(self) -> list[tuple[torch.Tensor, slice | None]]:
+        """Main parameters, and the elements of each that this rank counts. Replicas share that work."""
+        by_replicas: dict[Any, list[torch.Tensor]] = {}
+        for shard in shards.owned_shards(self._model, self._optimizer):
+            parameter = shard.of.parameter
+            split = getattr(parameter, "tensor_model_parallel", False)
+            if shard.main is not None and not shard.of.is_copy and (split or shard.of.tp_rank == 0):
+                axis = "dp_cp" if getattr(parameter, "allreduce", True) else "expt_dp"
+                by_replicas.setdefault(getattr(self._collection, axis), []).append(shard.main)
         if self._optimizer.config.use_distributed_optimizer:
-            return tensors
-        size, rank = self._replicas.size(), self._replicas.rank()
-        return [tensor.detach().reshape(-1).tensor_split(size)[rank] for tensor in tensors]
+            return [(main, None) for mains in by_replicas.values() for main in mains]
+        counted: list[tuple[torch.Tensor, slice | None]] = []
+        for replicas, mains in by_replicas.items():
+            total = sum(main.numel() for main in mains)
+            start, end = (total * (replicas.rank() + more) // replicas.size() for more in (0, 1))
+            for main in mains:
+                if start < main.numel() and end > 0:
+                    whole = start <= 0 and end >= main.numel()
+                    counted.append((main, None if whole else slice(max(start, 0), end)))
+                start, end = start - main.numel(), end - main.numel()
+        return counted
+
+    @torch.no_grad()
+    def _own_share(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> list[torch.Tensor]:
+        return joined(
+            tensor if part is None else tensor.reshape(-1)[part]
+            for main, part in self._counted
+            if (tensor := tensor_of(main)) is not None
+        )
 
 
 @torch.no_grad()

@@ -2,37 +2,39 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import ddp, parameters
+from megatron_det.compat.megatron import language_models
 from megatron_det.compat.patches import Patches
 from megatron_det.numerics.seeds import derive_seed
 
-_SAME_ON_EVERY_TP_RANK = "data-parallel-rng"
+_SAME_ON_EVERY_TP_RANK, _EXPERTS = "data-parallel-rng", "expert-parallel-rng"
 
 
 class Streams:
     """Seeds torch's generators, and those of Megatron's tracker, for one place in the run."""
 
-    def __init__(self, seed: int, tp_rank: int) -> None:
+    def __init__(self, seed: int, tp_rank: int, expert_rank: int) -> None:
+        """`expert_rank` counts the ranks that hold different experts, or different shards of them."""
         self._seed, self._tp_rank = seed, tp_rank
+        self._ranks = {_SAME_ON_EVERY_TP_RANK: 0, _EXPERTS: expert_rank}
         self._scratch = torch.Generator(stack.device())
         self._step: int | None = None
 
     @contextlib.contextmanager
     def initialising(self) -> Iterator[None]:
         with Patches() as patches:
-            ddp.hook_construction(lambda place: self.seed(-1, 0, place), patches)
+            language_models.hook_construction(lambda place: self.seed(-1, 0, place), patches)
             yield
 
     def attach(self, model: Sequence[Any], patches: Patches) -> None:
-        for _, module in parameters.global_modules(model):
-            if parameters.is_a(module, "TransformerLayer"):
-                patches.keep(module.register_forward_pre_hook(self._seed_layer))
+        for place, module in language_models.seeded_modules(model):
+            patches.keep(module.register_forward_pre_hook(functools.partial(self._seed_layer, place)))
 
     @contextlib.contextmanager
     def seeding(
@@ -55,24 +57,26 @@ class Streams:
         """`split` gives each tensor-parallel rank a default stream of its own, for sequence parallelism."""
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-        def seed_of(stream: str, own: bool) -> int:
-            low = derive_seed(self._seed, step, microbatch, place, stream, self._tp_rank if own else 0)
+        def seed_of(stream: str, rank: int) -> int:
+            low = derive_seed(self._seed, step, microbatch, place, stream, rank)
             return microbatch << 32 | low & 0xFFFFFFFF
 
-        default = seed_of("default", split)
+        default = seed_of("default", self._tp_rank if split else 0)
         torch.default_generator.manual_seed(default)
         if stack.gpu_in_use():
             torch.cuda.manual_seed(default)
         tracker: Any = get_cuda_rng_tracker()
         tracker.set_states(
             {
-                name: self._scratch.manual_seed(seed_of(name, name != _SAME_ON_EVERY_TP_RANK)).get_state()
+                name: self._scratch.manual_seed(
+                    seed_of(name, self._ranks.get(name, self._tp_rank))
+                ).get_state()
                 for name in tracker.get_states()
             }
         )
 
-    def _seed_layer(self, layer: Any, args: Any) -> None:
+    def _seed_layer(self, place: int | str, layer: Any, args: Any) -> None:
         if self._step is not None:
             # The microbatch is kept in the seed's upper half, so that recompute restores it with the generator.
             microbatch = torch.default_generator.initial_seed() >> 32
-            self.seed(self._step, microbatch, layer.layer_number, split=layer.config.sequence_parallel)
+            self.seed(self._step, microbatch, place, split=layer.config.sequence_parallel)

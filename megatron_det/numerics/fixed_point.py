@@ -72,8 +72,32 @@ def accumulate_with_numpy(
 
 
 def to_float(out: torch.Tensor, total: torch.Tensor, exponent: int) -> None:
-    """Write `total`'s values to `out`, rounded to its dtype."""
-    out.copy_(total).mul_(2.0**-exponent)
+    """Write `total`'s values to `out`, rounded to float32 and then to its dtype."""
+    if out.dtype != torch.float16:
+        out.copy_(total).mul_(2.0**-exponent)
+        return
+    for part, piece in zip(_pieces(out), _pieces(total), strict=True):  # the integers are beyond its range
+        part.copy_(piece.float().mul_(2.0**-exponent))
+
+
+def sum_rows(rows: torch.Tensor, out: torch.Tensor, exponent: int) -> torch.Tensor:
+    """`accumulate` each row of a contiguous matrix, and write `to_float` of the sum to `out`. Returns the peak.
+
+    The integers never reach memory as a whole. `out` may be one of the rows.
+    """
+    peak = torch.zeros((), dtype=torch.int32, device=out.device)
+    if _fused(rows):
+        from megatron_det.numerics.fixed_point_triton import sum_rows_with_triton
+
+        sum_rows_with_triton(rows, out, exponent, peak)
+        return peak
+    width = _PIECE[out.device.type]
+    for columns, part in zip(rows.split(width, dim=1), out.split(width), strict=True):
+        total = torch.zeros_like(part, dtype=torch.int64)
+        for row in columns:
+            accumulate(total, row, exponent, peak)
+        to_float(part, total, exponent)
+    return peak
 
 
 def largest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

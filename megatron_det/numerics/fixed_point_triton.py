@@ -25,6 +25,20 @@ def _accumulate_kernel(total, values, scale, peak, count, BLOCK: tl.constexpr): 
 
 
 @triton.jit
+def _sum_rows_kernel(rows, out, scale, step, peak, row_count, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < count
+    total, largest, row = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int32), rows + index
+    for _ in range(row_count):
+        x = tl.load(row, mask=inside, other=0.0).to(tl.float32)
+        total += _round_to_even(x * scale)
+        largest = tl.maximum(largest, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        row += count
+    tl.store(out + index, total.to(tl.float32) * step, mask=inside)
+    tl.atomic_max(peak, tl.max(largest), sem="relaxed")
+
+
+@triton.jit
 def _squares_kernel(limbs, values, scale, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(values + index, mask=index < count, other=0.0).to(tl.float32) * tl.load(scale)
@@ -40,6 +54,16 @@ def accumulate_with_triton(
         _accumulate_kernel[(triton.cdiv(count, _BLOCK),)](
             total, values, 2.0**exponent, peak, count, _BLOCK, num_warps=8, enable_fp_fusion=False
         )
+
+
+def sum_rows_with_triton(rows: torch.Tensor, out: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
+    if count := out.numel():
+        wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        block = _BLOCK // 4
+        _sum_rows_kernel[(triton.cdiv(count, block),)](
+            rows, wide, 2.0**exponent, 2.0**-exponent, peak, len(rows), count, block, enable_fp_fusion=False
+        )
+        out.copy_(wide)
 
 
 def add_squares_with_triton(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:

@@ -32,7 +32,8 @@ RANK_PLACEMENT = fields.SHARDING | {"world_size", "pipeline_model_parallel_size"
 # Changes that leave the parameters' names, shapes and types alone.
 _SAME_STATE = re.compile(
     r"(min_)?lr(_.*)?|adam_.*|.*weight_decay.*|wd_incr_steps|clip_grad|seed|train_.*|.*data_path|split|.*_dropout"
-    r"|(micro|global)_batch_size|guarantee|gradient_grid|(world|data_parallel)_size|use_distributed_optimizer"
+    r"|(micro|global)_batch_size|guarantee|gradient_grid|reference_layout|(world|data_parallel)_size"
+    r"|use_distributed_optimizer"
 )
 # Loading converts or rebuilds this state, or its digest can follow the number of ranks.
 _CONVERTED = other_than("optimizer", "adam") | on(

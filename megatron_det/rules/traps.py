@@ -86,6 +86,12 @@ TRAPS = (
          "Timing decides which weights generate a token.", "Remove --rl-partial-rollouts."),
     Trap("ignored distillation errors", on("logits_load_ignore_errors"),
          "A failed read changes the loss, and the run goes on.", "Remove --logits-load-ignore-errors."),
+    Trap("checkpoints tied to a layout",
+         (other_than("ckpt_format", "torch_dist")
+          | (off("dist_ckpt_optim_fully_reshardable") & on("use_distributed_optimizer"))) & on("save"),
+         "Its checkpoints cannot be resumed under another pipeline size or optimizer sharding.",
+         "To keep that free, pass --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable.",
+         since=Guarantee.LAYOUT),
     Trap("unaligned weight gradients", on("gradient_accumulation_fusion") & off("use_distributed_optimizer"),
          "cuBLASLt picks a kernel by the alignment of main_grad, which follows the layout unless the distributed "
          "optimizer pads it.", "Pass --use-distributed-optimizer.", since=Guarantee.LAYOUT, only_on_gpu=True),

@@ -9,6 +9,7 @@ from megatron_det.compat.megatron.rank_grid import Layout
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.integrations.flags import add_nproc, add_record_args, amount, count, fraction, whole
+from megatron_det.invariance import reference
 from megatron_det.invariance.batches import check_data_parallel_size, check_grid
 from megatron_det.trainer import limits
 
@@ -243,7 +244,9 @@ def _check_batch(args: argparse.Namespace) -> None:
     if args.layout_invariant:
         _divides("--micro-batch-size", args.micro_batch_size, "--global-batch-size", total)
         multiple = pp if args.virtual_pipeline_model_parallel_size else None
-        check_data_parallel_size(dp, total // args.micro_batch_size, multiple=multiple)
+        microbatches = total // args.micro_batch_size
+        check_data_parallel_size(dp, microbatches)
+        check_data_parallel_size(dp, microbatches, multiple=multiple, reference=reference.settle(args))
         check_grid(args.gradient_grid or 0)
         return
     _divides(

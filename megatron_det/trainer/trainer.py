@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,11 @@ class Trainer:
         if args.layout_invariant:
             args.gradient_grid = DEFAULT_GRID if args.gradient_grid is None else args.gradient_grid
             self.invariance = LayoutInvariance(
-                self.groups, seed=args.seed, num_microbatches=self._microbatches, grid=args.gradient_grid
+                self.groups,
+                seed=args.seed,
+                num_microbatches=self._microbatches,
+                grid=args.gradient_grid,
+                reference_layout=args.reference_layout,
             )
         self._seed(derive_seed(args.seed))
         with self.invariance.initialising() if self.invariance else contextlib.nullcontext():
@@ -105,9 +109,10 @@ class Trainer:
         from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
         args, groups = self.args, self.groups
-        mine = range(groups.dp.rank(), self._microbatches, groups.dp.size())
+        mine: Sequence[int] = range(groups.dp.rank(), self._microbatches, groups.dp.size())
         schedule = get_forward_backward_func(groups.pp.size(), args.virtual_pipeline_model_parallel_size)
         if self.invariance:
+            mine = self.invariance.microbatches
             schedule = functools.partial(self.invariance.forward_backward, schedule, self.iteration)
         reports = schedule(
             forward_step_func=_forward_step,

@@ -38,6 +38,16 @@ def save_without_a_server(patches: Patches) -> None:
         patches.set(writer, "_results_queue", queue.Queue())
 
 
+def sharding_of(directory: Path) -> str:
+    """ "torch" for Megatron's old format, and otherwise how the distributed optimizer's state is laid out."""
+    from megatron.core import dist_checkpointing
+
+    if not dist_checkpointing.check_is_distributed_checkpoint(str(directory)):
+        return "torch"
+    metadata = RESHARDABLE | (dist_checkpointing.load_content_metadata(str(directory)) or {})
+    return str(metadata["distrib_optim_sharding_type"])
+
+
 def _dicts(tree: Any) -> Iterator[dict[Any, Any]]:
     if isinstance(tree, dict):
         yield tree

@@ -35,6 +35,9 @@ _HOOKS = {
     "train_step": ("training", ("forward_backward_func",)),
     "training_log": ("training", ("loss_dict", "iteration", "grad_norm", "params_norm", "num_zeros_in_grad")),
     "calc_params_l2_norm": ("training", ()),
+    "build_train_valid_test_data_loaders": ("training", ()),
+    "get_forward_backward_func": ("training", ()),
+    "evaluate": ("training", ()),
 }
 
 Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]
@@ -109,6 +112,14 @@ def skip_help_texts(patches: Patches) -> None:
     factory = getattr(sys.modules.get("megatron.training.argument_utils"), "ArgumentGroupFactory", None)
     if hasattr(factory, "_get_field_docstrings"):
         patches.set(factory, "_get_field_docstrings", lambda *args: {})
+
+
+def samples_left(loader: Any) -> range | None:
+    """The samples that Megatron's sampler has yet to give out, in their order. None for any other loader."""
+    sampler = getattr(loader, "batch_sampler", None)
+    if type(sampler).__name__ != "MegatronPretrainingSampler" or sampler is None:
+        return None
+    return range(sampler.consumed_samples, sampler.total_samples)
 
 
 def _use_built_helpers(patches: Patches) -> None:

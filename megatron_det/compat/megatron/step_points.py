@@ -55,6 +55,7 @@ def before_reduction(chunk: Any, see: Callable[[Tensor, Tensor], None], patches:
 
     def start(group: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if group.grad_reduce_handle is None:  # else the sum is under way, and this call does nothing
+            vars(group).get("complete_gradients", lambda: None)()  # layout invariance has a term to add
             for bucket in group.buckets:
                 for parameter in bucket.params_list:
                     gradient = parameter.main_grad

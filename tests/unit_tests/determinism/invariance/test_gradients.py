@@ -9,7 +9,7 @@ import torch
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.testing import run_on_ranks
 
-from ..trainer.runs import arguments
+from ..trainer.runs import OVERLAP, SHARDED, arguments
 
 
 def trainer(flags="", scale=1.0):
@@ -54,16 +54,22 @@ def warn_on_a_coarse_grid():
 
 
 def never_wrap_around():
-    built = trainer(scale=1e6)
-    before = [parameter.clone() for parameter in built.model[0].parameters()]
-    with pytest.raises(DeterminismError, match=r"overflow.*--gradient-grid \d+"):
-        built.step()
-    assert all(map(torch.equal, before, built.model[0].parameters()))
+    for flags in ("", f"--reference-layout current {OVERLAP}"):
+        built = trainer(flags, scale=1e6)
+        before = [parameter.clone() for parameter in built.model[0].parameters()]
+        with pytest.raises(DeterminismError, match=r"overflow.*--gradient-grid \d+"):
+            built.step()
+        assert all(map(torch.equal, before, built.model[0].parameters()))
+        built.close()
 
 
 def carry_nan_and_infinity_to_every_rank():
-    for value, found in [(math.nan, math.isnan), (-math.inf, math.isinf)]:
-        built = trainer()
+    for value, found, flags in [
+        (math.nan, math.isnan, ""),
+        (-math.inf, math.isinf, ""),
+        (math.nan, math.isnan, f"--reference-layout current {SHARDED}"),
+    ]:
+        built = trainer(flags)
         if torch.distributed.get_rank() == 1:
             next(built.model[0].parameters()).register_hook(
                 lambda gradient, v=value: torch.full_like(gradient, v)
@@ -101,7 +107,7 @@ def _fuse_weight_gradients(built):
 
 
 def are_the_same_from_kernels_that_add_into_main_grad():
-    for flags in ("", "--overlap-grad-reduce"):
+    for flags in ("", "--overlap-grad-reduce", "--reference-layout current"):
         results = []
         for fused in (False, True):
             built = trainer(flags)
@@ -114,11 +120,23 @@ def are_the_same_from_kernels_that_add_into_main_grad():
         assert results[0] == results[1]
 
 
-def refuse_a_write_that_no_hook_sees():
-    built = trainer()
-    weight = next(built.model[0].parameters())
-    weight.register_hook(lambda gradient: (weight.main_grad.add_(1), gradient)[1])
-    with pytest.raises(DeterminismError, match="wrote to main_grad"):
+def refuse_a_write_outside_the_backward_pass():
+    for flags in ("", "--reference-layout current"):
+        built = trainer(flags)
+        weight = next(built.model[0].parameters())
+        built.model[0].register_forward_hook(
+            lambda *_, weight=weight: weight.main_grad.add_(1) is None or None
+        )
+        with pytest.raises(DeterminismError, match="wrote to main_grad"):
+            built.step()
+        built.close()
+
+
+def refuse_the_last_steps_gradients():
+    built = trainer("--reference-layout current")
+    built.step()
+    built.model[0].zero_grad_buffer = lambda: None
+    with pytest.raises(DeterminismError, match="not zeroed"):
         built.step()
 
 
@@ -142,7 +160,8 @@ def are_ordinary_again_after_detach():
         (carry_nan_and_infinity_to_every_rank, 3),
         (reach_megatrons_nan_check, 1),
         (are_the_same_from_kernels_that_add_into_main_grad, 3),
-        (refuse_a_write_that_no_hook_sees, 1),
+        (refuse_a_write_outside_the_backward_pass, 1),
+        (refuse_the_last_steps_gradients, 1),
         (are_ordinary_again_after_detach, 1),
     ],
 )

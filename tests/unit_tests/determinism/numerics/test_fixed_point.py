@@ -30,6 +30,20 @@ def test_the_sum_is_that_of_each_term_rounded_to_the_grid(terms, exponent):
     assert peak == max(map(abs, terms))
 
 
+@given(st.integers(0, 99), st.integers(1, 5), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
+def test_a_receiver_gets_what_the_senders_integers_would_give(seed, count, dtype):
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(count, 300, generator=generator) * 2.0 ** torch.randint(
+        -24, 8, (300,), generator=generator
+    )
+    rows, (out, expected) = rows.to(dtype), torch.empty(2, 300, dtype=dtype)
+    total, peak = _sum(rows, 20)
+    fixed_point.to_float(expected, total, 20)
+    assert fixed_point.sum_rows(rows, out, 20).view(torch.float32) == peak
+    assert torch.equal(out.view(torch.uint8), expected.view(torch.uint8))
+    assert torch.equal(out, (total.double() / 2**20).float().to(dtype))
+
+
 def test_order_changes_a_float_sum_and_not_ours():
     terms = list(torch.randn(5, 100_000, generator=torch.Generator().manual_seed(0)))
     assert not torch.equal(sum(terms), sum(reversed(terms)))
@@ -88,6 +102,12 @@ def check_triton_against_torch(device):
             high, low = limbs.tolist()
             results.append((total.tolist(), peak.item(), (high << 31) + low))
         assert results[0] == results[1] == results[2]
+
+        rows, (plain, out) = values.to(dtype)[1:].view(3, -1), torch.empty(2, 3000, dtype=dtype)
+        out, peak = out.to(device), torch.zeros((), dtype=torch.int32, device=device)
+        fused.sum_rows_with_triton(rows.to(device), out, 48, peak)
+        assert fixed_point.sum_rows(rows, plain, 48).item() == peak.item()
+        assert torch.equal(out.cpu().view(torch.uint8), plain.view(torch.uint8))
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")

@@ -79,6 +79,7 @@ RECIPES = {
 def _run_script(flags, plant):
     """Returns our warnings, and the places of native floating-point sums."""
     from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+    from megatron.core.ssm.gated_delta_net import common as gated_delta_net
 
     import megatron_det
     from megatron_det.compat.megatron import scripts
@@ -90,6 +91,7 @@ def _run_script(flags, plant):
         return call()
 
     MockGPTLowLevelDataset.size = 30  # shuffling its usual 100,000 documents takes longer than the steps
+    gated_delta_net.HAVE_FLA = True  # it insists on that library, and calls none of it in deterministic mode
     sys.argv = [SCRIPT, *f"{ENGINE} {flags}".split()]
     with (
         record_native_sums() as sums,

@@ -1,0 +1,68 @@
+"""The statistics that Megatron's MoE routers keep across microbatches. For 0.16 to 0.21."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_det.compat.megatron import ddp, schedules
+from megatron_det.compat.megatron.parameters import global_modules, is_a
+from megatron_det.compat.patches import Patches
+
+Counts = Callable[[Tensor, Any], tuple[Tensor, Any]]
+"""From one microbatch's tokens for each expert and in all, to those that the loss is to use."""
+
+
+def find(model: Sequence[Any]) -> list[Any]:
+    return [module for _, module in global_modules(model) if is_a(module, "Router")]
+
+
+def count_in_integers(router: Any, patches: Patches) -> None:
+    """Before 0.21 the expert bias counts tokens in the model's dtype, whose rounding follows the DP size."""
+    counts = getattr(router, "local_tokens_per_expert", None)
+    if counts is not None and counts.is_floating_point():
+        patches.set_item(router._buffers, "local_tokens_per_expert", counts.long())
+
+
+def has_global_loss(router: Any) -> bool:
+    return getattr(router, "global_tokens_per_expert", None) is not None
+
+
+def replace_global_counts(router: Any, counts_of: Counts, patches: Patches) -> None:
+    """Take the place of the global auxiliary loss's sum over the data-parallel ranks."""
+    from megatron.core.transformer.moe import router as module
+
+    count = module.get_tokens_per_expert_and_token_count
+
+    def replaced(*, reduce_group: Any, **given: Any) -> tuple[Tensor, Any, Any]:
+        per_expert, local_tokens, tokens = count(reduce_group=router.tp_cp_group, **given)
+        per_expert, tokens = counts_of(per_expert, tokens)
+        return per_expert, local_tokens, tokens
+
+    def apply_the_loss(call: Callable[[], Any]) -> Any:
+        with Patches() as inside:
+            inside.set(module, "get_tokens_per_expert_and_token_count", replaced)
+            return call()
+
+    ddp.around(router, "_apply_global_aux_loss", apply_the_loss, patches)
+
+
+def set_running_total(router: Any, total: Tensor, steps: int) -> None:
+    router.global_tokens_per_expert.copy_(total)
+    router.ga_steps.fill_(steps)
+
+
+@torch.no_grad()
+def forget(model: Sequence[Any]) -> None:
+    """Clear what a pass over the batch has left in the routers and in Megatron's logs."""
+    from megatron.core.transformer.moe.moe_utils import clear_aux_losses_tracker
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper as Log
+
+    finalize = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    finalize.reset_model_temporary_tensors(schedules.config_of(model), model)
+    clear_aux_losses_tracker()
+    for value in Log.tracker.values():
+        if isinstance(value, Tensor):
+            value.zero_()
