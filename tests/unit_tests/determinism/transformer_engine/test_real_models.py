@@ -62,7 +62,7 @@ MODELS = {
 
 
 def run(folder, name, ranks, flags):
-    said, native_sums = launch(ranks, f"--train-iters 2 {DROPOUT} {flags} --run-dir {folder / name}")
+    said, _ = launch(ranks, f"--train-iters 2 {DROPOUT} {flags} --run-dir {folder / name}")
     assert not [text for text in said if "bits will change" in text and NO_DROPOUT not in flags]
     return steps(folder / name)
 
@@ -125,5 +125,5 @@ def test_a_format_that_is_tied_to_its_layout_warns_and_refuses_only_another_pipe
     flags += f" --load {tmp_path}/saves --ckpt-step 1"
     launch(2, f"{flags} --run-dir {tmp_path}/fewer")
     assert steps(tmp_path / "fewer") == steps(tmp_path / "whole")[1:]
-    with pytest.raises(RankError, match="ties it to its layout.*pipeline_model_parallel_size was 1"):
+    with pytest.raises(RankError, match=r"ties it to its layout.*pipeline_model_parallel_size was 1"):
         launch(2, f"{flags} {PP2}")
