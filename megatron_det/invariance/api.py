@@ -110,6 +110,8 @@ class LayoutInvariance:
         self._norms, self._optimizer = Norms(model, optimizer, groups, self._patches), optimizer
         self._streams.attach(model, self._patches)
         self._patches.set(model[0], "is_layout_invariant", True)  # a Recorder looks for it
+        if not isinstance(self.microbatches, range):
+            self._patches.set(model[0], "order_of_microbatches", self.microbatches)
 
     def detach(self) -> None:
         """Leave the model and the optimizer as they were before `attach`."""

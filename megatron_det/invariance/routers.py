@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_det.compat.megatron import routers
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import module_calls
 
 
 class GlobalLoss:
@@ -32,6 +33,7 @@ class GlobalLoss:
             return per_expert, tokens
 
         with Patches() as first_pass:
+            module_calls.unwatched(first_pass)
             for router in self._routers:
                 routers.replace_global_counts(router, functools.partial(keep, router), first_pass)
             run_the_batch()

@@ -8,9 +8,11 @@ flips would cancel. A key is the product of a row key and a column key, which le
 each word and tables that stay in cache.
 """
 
+import collections
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +40,54 @@ def digest_stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     row_keys, column_keys = device_keys(COLUMNS, words.device)
     blocks = words.split(_SCRATCH_ROWS)
     return torch.cat([(block * column_keys[: words.shape[1]]).sum(dim=1) for block in blocks]) * row_keys[0]
+
+
+def digest_all(parts: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
+    """The digest of each tensor at its offset, in few kernels: on a GPU, one for each size of word."""
+    values, single = [0] * len(parts), Digests()
+    alike: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
+    singles = []
+    for index, (tensor, offset) in enumerate(parts):
+        is_plain = tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
+        if is_plain and tensor.is_cuda and _has_triton() and tensor.is_contiguous():
+            alike[tensor.device, _WORD[tensor.element_size()]].append(index)
+        elif (
+            is_plain
+            and tensor.is_cpu
+            and not offset
+            and 0 < tensor.nbytes <= COLUMNS * min(tensor.itemsize, 4)
+        ):
+            alike[None, tensor.dtype, tensor.shape].append(index)
+        else:
+            single.add(tensor, offset)
+            singles.append(index)
+    found = [
+        (
+            indices,
+            _by_address([parts[i] for i in indices])
+            if key[0]
+            else digest_stacked([parts[i][0] for i in indices]),
+        )
+        for key, indices in alike.items()
+    ]
+    for indices, digests in [(singles, single.collect()), *((i, each.tolist()) for i, each in found)]:
+        for index, value in zip(indices, digests, strict=True):
+            values[index] = value & MASK
+    return values
+
+
+def _by_address(parts: Sequence[tuple[torch.Tensor, int]]) -> torch.Tensor:
+    """For contiguous tensors on one device whose words have one size."""
+    from megatron_det.numerics.digest_triton import digest_many_with_triton
+
+    like = parts[0][0].new_empty(0, dtype=_WORD[parts[0][0].element_size()])
+    table = np.array(
+        [
+            (each.data_ptr(), offset * each.itemsize // like.itemsize, each.nbytes // like.itemsize)
+            for each, offset in parts
+        ]
+    )
+    return digest_many_with_triton(like, table, *device_keys(int(table[:, 1:].sum(1).max()), like.device))
 
 
 class Digests:
@@ -159,8 +209,13 @@ def add_with_torch(
 
 
 @functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
 def _kernel_for(device_type: str) -> Kernel:
-    if device_type != "cuda" or importlib.util.find_spec("triton") is None:
+    if device_type != "cuda" or not _has_triton():
         return add_with_torch
     from megatron_det.numerics.digest_triton import add_with_triton
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_det.compat.megatron.parameters import Model
 from megatron_det.compat.megatron.shards import Shard, owned_shards, replica_scope
-from megatron_det.numerics.digest import MASK, Digests
+from megatron_det.numerics.digest import MASK, digest_all
 from megatron_det.records.exchange import Exchange
 
 Piece = tuple[Shard, int, int]
@@ -66,21 +66,22 @@ class StateDigest:
 
 def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[int]:
     """Each piece's term of the state digest, over its weights and optimizer state."""
-    batch, terms, totals = Digests(), [], [0] * len(pieces)
+    parts, terms, totals = [], [], [0] * len(pieces)
     for index, (shard, start, stop) in enumerate(pieces):
+        name, is_whole = label(shard), stop - start == shard.numel
         for role, tensor in shard.tensors().items():
-            key = key_of(f"{label(shard)}/{role}")
-            if known and stop - start == shard.numel and (shard, role) in known:
+            key = key_of(f"{name}/{role}")
+            if known and is_whole and (shard, role) in known:
                 totals[index] = (totals[index] + key * known[shard, role]) & MASK
                 continue
-            if stop - start == shard.numel or (tensor.numel() != shard.numel and start == 0):
-                batch.add(tensor, shard.offset)
+            if is_whole or (tensor.numel() != shard.numel and start == 0):
+                parts.append((tensor, shard.offset))
             elif tensor.numel() == shard.numel:
-                batch.add(tensor.reshape(-1)[start:stop], shard.offset + start)
+                parts.append((tensor.reshape(-1)[start:stop], shard.offset + start))
             else:  # state of another shape, such as a factored moment, goes with the first element
                 continue
             terms.append((index, key))
-    for (index, key), value in zip(terms, batch.collect(), strict=True):
+    for (index, key), value in zip(terms, digest_all(parts), strict=True):
         totals[index] = (totals[index] + key * value) & MASK
     return totals
 

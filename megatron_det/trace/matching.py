@@ -66,9 +66,8 @@ class Side:
         return slice(int(self.bounds[number]), int(self.bounds[number + count]))
 
     def global_microbatch(self, index: int) -> int | None:
-        """As Megatron's sampler assigns them. For other models, the count of calls on this rank."""
-        replica, replicas = self.files[self.file_number(index)].place.get("dp", (0, 1))
-        return None if self.microbatch[index] < 0 else int(self.microbatch[index]) * replicas + replica
+        file, local = self.files[self.file_number(index)], self.microbatch[index : index + 1]
+        return None if local[0] < 0 else int(file.global_microbatches(local)[0])
 
     def keys(self, files: range, same_layout: bool) -> np.ndarray:
         """A hash of what each event of those files is: equal for its counterpart in the other run."""
@@ -82,8 +81,8 @@ class Side:
         identity, occurrence = columns.identity[label], _occurrences(_mix(rank, label, microbatch))
         if same_layout:
             return _mix(identity, occurrence, microbatch, rank, columns.stage[label])
-        microbatch = microbatch * each(lambda file: file.place["dp"][1]) + each(
-            lambda file: file.place["dp"][0]
+        microbatch = np.concatenate(
+            [self.files[n].global_microbatches(self.microbatch[self.span(n)]) for n in files]
         )
         share = each(lambda file: file.place["tp"][0] << 31 | file.place["cp"][0])
         is_state = columns.is_piece[label]  # the same on every replica

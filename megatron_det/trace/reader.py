@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 import re
 import zlib
@@ -49,6 +50,7 @@ class RankTrace:
     def __init__(self, path: Path, launch_id: str, rank: int, vocabulary: Vocabulary) -> None:
         self.path, self.rank = path, rank
         self.place: dict[str, Any] = {}
+        self._order = np.empty(0, np.int64)
         self.frames: dict[int, _Frame] = {}
         numbers: list[int] = []
         with self._open() as file:
@@ -70,6 +72,14 @@ class RankTrace:
         events["label"] = self._numbers[events["label"]]
         return events
 
+    def global_microbatches(self, local: np.ndarray) -> np.ndarray:
+        """As Megatron's sampler assigns them, unless the header has the order. For other models, the count of calls."""
+        replica, replicas = self.place.get("dp", (0, 1))
+        found = local.astype(np.int64) * replicas + replica
+        listed = (local >= 0) & (local < len(self._order))
+        found[listed] = self._order[local[listed]]
+        return found
+
     def _read_header(self, file: BinaryIO, launch_id: str) -> bool:
         """False if the file ends inside it."""
         magic, line = file.read(len(MAGIC)), file.readline(_LONGEST_HEADER)
@@ -83,7 +93,8 @@ class RankTrace:
                 owner, self.place = (header["id"], header["rank"]), dict(header["place"])
                 if self.place and not all(_is_position(self.place[axis]) for axis in AXES):
                     raise ValueError
-        except (ValueError, KeyError, TypeError, RecursionError):
+                self._order = np.array([*map(operator.index, self.place.get("microbatches", ()))], np.int64)
+        except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
             raise self._unusable("has a damaged header") from None
         if version != FORMAT_VERSION:
             raise InputError(

@@ -6,6 +6,7 @@ recognised by name, so that a plain PyTorch program never imports Megatron throu
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -51,7 +52,12 @@ class Place:
 
 def is_a(value: object, *class_names: str) -> bool:
     """Whether `value` is an instance of a class with one of these names."""
-    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+    return not _class_names(type(value)).isdisjoint(class_names)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(cls.__name__ for cls in kind.__mro__)
 
 
 def global_modules(model: Model) -> list[tuple[str, nn.Module]]:

@@ -37,7 +37,6 @@ _HOOKS = {
     "calc_params_l2_norm": ("training", ()),
     "build_train_valid_test_data_loaders": ("training", ()),
     "get_forward_backward_func": ("training", ()),
-    "evaluate": ("training", ()),
 }
 
 Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]

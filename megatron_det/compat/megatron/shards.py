@@ -107,6 +107,8 @@ def replica_scope(shard: Shard) -> Hashable:
 
 
 def local_values(tensor: Any) -> torch.Tensor:
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
     if is_a(tensor, "DTensor"):
         tensor = tensor._local_tensor
     return (tensor.dequantize() if _is_quantised(tensor) else tensor).detach()
@@ -178,7 +180,9 @@ def _shard(
         found,
         start,
         stop - start,
-        lambda: local_values(parameter).reshape(-1)[start:stop],
+        (lambda: local_values(parameter).reshape(-1)[start:stop])
+        if span
+        else lambda: local_values(parameter).flatten(),
         update.main,
         update.optimizer,
         sharding=span and "optimizer",

@@ -28,6 +28,8 @@ def place_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
         group = next((each for each in found if isinstance(each, torch.distributed.ProcessGroup)), None)
         place[axis] = [0, 1] if group is None else [group.rank(), group.size()]
     place["layers"] = [each.layer_number for each in modules if is_a(each, "TransformerLayer", "MambaLayer")]
+    if order := vars(chunks[0]).get("order_of_microbatches"):  # a replay of a reference layout has its own
+        place["microbatches"] = order
     return place
 
 

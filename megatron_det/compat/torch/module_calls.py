@@ -16,8 +16,10 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn.modules import module as torch_module
 
 from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.patches import Patches
 
 _SLOT = "_compiled_call_impl"
+_is_watched = True
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -53,10 +55,15 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def unwatched(patches: Patches) -> None:
+    """Keep the calls that follow out of any trace, since their results will be thrown away."""
+    patches.set(sys.modules[__name__], "_is_watched", False)
+
+
 def tensors_are_readable() -> bool:
     """Not while a CUDA graph is captured, nor under `vmap` and its kin."""
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not capturing and not torch._C._are_functorch_transforms_active()
+    return _is_watched and not capturing and not torch._C._are_functorch_transforms_active()
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

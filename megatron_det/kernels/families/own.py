@@ -29,6 +29,10 @@ file.describe("add_with_triton", test=_TESTS + "test_digest.py", note=_INTEGER)
 file = FAMILY.file("fixed_point_triton.py", root=_ROOT)
 file.triton("accumulate_with_triton", below(2**40, T * H), fp32(T * H), 30, zeros(1, dtype="int32"))
 file.triton("add_squares_with_triton", zeros(2, dtype="int64"), fp32(T * H), uniform(1) * 2**16)
-file.triton("sum_rows_with_triton", fp32(3, T * H), zeros(T * H, dtype="float32"), 30, zeros(1, dtype="int32"))
+file.triton(
+    "sum_rows_with_triton", fp32(3, T * H), zeros(T * H, dtype="float32"), 30, zeros(1, dtype="int32")
+)
 file.describe("add_squares_with_triton", note=_INTEGER)
-file.describe("accumulate_with_triton add_squares_with_triton sum_rows_with_triton", test=_TESTS + "test_fixed_point.py")
+file.describe(
+    "accumulate_with_triton add_squares_with_triton sum_rows_with_triton", test=_TESTS + "test_fixed_point.py"
+)

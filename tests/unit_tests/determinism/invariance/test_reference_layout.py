@@ -1,5 +1,7 @@
 """A reference layout's bits on any smaller number of ranks."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from megatron_det.invariance.reference import Launch, ReferenceLayout, normalise
 from megatron_det.records.run import load_run
 from megatron_det.testing import run_on_ranks
 
+from ..trace import faults
 from ..trainer.runs import DROPOUT, OVERLAP, PP2, SHARDED, VPP, steps, train, train_each
 
 BASE = f"{DROPOUT} --clip-grad 0.5 --num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8 "
@@ -18,6 +21,7 @@ BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 2000"
 EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.1 --disable-bias-linear --train-iters 2"
 GLOBAL_LOSS = f"{EXPERTS} --moe-router-load-balancing-type global_aux_loss"
 EP2 = "--expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall"
+FAULTY = "decoder.layers.1.self_attention.linear_proj"
 RECOMPUTE = "--recompute-granularity full"
 # Model: its flags, and its layouts as ranks and flags. Each is compared with the first.
 FAMILIES = {
@@ -98,6 +102,38 @@ def test_a_resume_takes_the_reference_layout_from_its_checkpoint(runs, tmp_path)
         assert run_on_ranks(train, ranks, f"{flags} {more}")[0] == []
     assert steps(tmp_path / "run") == runs("dp6-0")
     assert load_run(tmp_path / "run").header["arguments"]["reference_layout"] == "dp=6,ep=1"
+
+
+def _traced(flags, faulty):
+    from megatron_det.trainer.trainer import Trainer
+
+    from ..trainer.runs import arguments
+
+    trainer = Trainer(arguments(f"{BASE} {FAMILIES['experts'][0]} --trace {flags}"))
+    calls, mine = itertools.count(), list(trainer.invariance.microbatches)
+
+    def in_microbatch_6(*call):
+        if faulty and mine[next(calls) % len(mine)] == 6:
+            faults.nudge_output(*call)
+
+    faults.find(trainer.model, FAULTY).register_forward_hook(in_microbatch_6)
+    with trainer.recording() as recording:
+        recording.step(1, trainer.step())
+    trainer.close()
+
+
+def _replays(folder):
+    _traced(f"--run-dir {folder}/replay", False), _traced(f"--run-dir {folder}/faulty", True)
+
+
+def test_a_replays_trace_pairs_with_the_production_runs(tmp_path):
+    run_on_ranks(_traced, 4, f"--run-dir {tmp_path}/production", False)
+    run_on_ranks(_replays, 2, tmp_path)
+    sound, faulty = (
+        faults.compare(tmp_path / "production", tmp_path / name) for name in ("replay", "faulty")
+    )
+    assert sound.identical and sound.origin is None, str(sound)
+    assert (faulty.origin.module, faulty.origin.microbatch) == (FAULTY, 6), str(faulty)
 
 
 def _bytes_sent_and_held(flags):

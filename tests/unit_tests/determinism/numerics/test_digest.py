@@ -9,7 +9,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_det.numerics.digest import COLUMNS, MASK, Digests, add_with_torch, as_words, device_keys, digest
+from megatron_det.numerics.digest import (
+    COLUMNS,
+    MASK,
+    Digests,
+    add_with_torch,
+    as_words,
+    device_keys,
+    digest,
+    digest_all,
+)
 from tests.unit_tests.determinism.records.reference import splitmix, tensor_digest
 
 DTYPES = [
@@ -122,7 +131,8 @@ def test_the_triton_kernel_agrees_in_the_interpreter():
     code = (
         f"from {__name__} import check_kernel\n"
         "from megatron_det.numerics.digest_triton import add_with_triton\n"
-        "check_kernel(add_with_triton)"
+        f"from {__name__} import check_many_at_once\n"
+        "check_kernel(add_with_triton), check_many_at_once('cpu')"
     )
     env = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
@@ -156,3 +166,38 @@ def test_adding_does_not_wait_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert batch.collect() == [expected] * 2
+
+
+def _assorted():
+    values = torch.randn(80_000, generator=torch.Generator().manual_seed(0))
+    tensors = [
+        values,
+        values[3:50],
+        values[7:54],
+        values[:0],
+        values[:12].view(3, 4).t(),
+        values[:4096].double(),
+    ]
+    return [
+        (each.to(kind), at) for each in tensors for kind in (each.dtype, torch.bfloat16) for at in (0, 4090)
+    ]
+
+
+def check_many_at_once(device):
+    from megatron_det.numerics.digest import _by_address
+
+    for size in (2, 4):
+        parts = [
+            (t.to(device), at) for t, at in _assorted() if t.is_contiguous() and min(t.itemsize, 4) == size
+        ]
+        assert [value & MASK for value in _by_address(parts).tolist()] == [
+            digest(t.cpu(), at) for t, at in parts
+        ]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_many_tensors_at_once_get_the_digests_that_each_has_alone(device):
+    alone = [digest(*part) for part in _assorted()]
+    assert (
+        digest_all([(tensor.to(device), at) for tensor, at in _assorted()]) == alone and len(set(alone)) == 21
+    )

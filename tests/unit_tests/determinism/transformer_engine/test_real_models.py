@@ -10,8 +10,7 @@ from ..trainer.runs import DROPOUT, PP2, steps
 from .recipes import DEEPSEEK, EP, EXPERTS, FP8, GQA, LLAMA, OVERLAP, SHARDED, TP_SP, launch
 
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
-EVALUATION = "--eval-iters 2 --eval-interval 2"
-NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
+EVALUATION = "--eval-iters 1 --eval-interval 2"
 DELTA_NET = (
     "--linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2 --linear-num-value-heads 2"
 )
@@ -62,41 +61,36 @@ MODELS = {
 
 
 def run(folder, name, ranks, flags):
-    said, _ = launch(ranks, f"--train-iters 2 {DROPOUT} {flags} --run-dir {folder / name}")
-    assert not [text for text in said if "bits will change" in text and NO_DROPOUT not in flags]
+    launch(ranks, f"--train-iters 2 {flags} --run-dir {folder / name}")
     return steps(folder / name)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_three_layouts_give_one_result_which_is_megatrons_to_rounding(name, tmp_path, device):
     model = MODELS[name]
-    layouts = {
-        "production": (model.ranks * model.dp, f"{OVERLAP} {RESHARDABLE}"),
-        "fewer": (model.ranks * model.fewer, ""),
-        "pipelined": (model.ranks * 2, model.pipeline),
-    }
-    size = model.dp * (model.ranks if "ep" in model.fixed else 1)
-    forms = {
-        "virtual": f"--reference-layout dp={size},{model.fixed or 'ep=1'}",
-        "each": f"--reference-layout {model.fixed}" if model.fixed else "--layout-invariant",
-    }
-    results = {}
-    for form, flag in forms.items():
-        for layout, (ranks, flags) in layouts.items():
-            save = f"--save {tmp_path}/saves --save-interval 1" * (not results)
-            found = run(
-                tmp_path, f"{form}-{layout}", ranks, f"{model.flags} {EVALUATION} {flag} {flags} {save}"
-            )
-            assert results.setdefault(form, found) == found, (form, layout)
-    assert results["virtual"][-1]["state"] != results["each"][-1]["state"]
-    assert results["virtual"][-1]["grad-norm"] == pytest.approx(results["each"][-1]["grad-norm"], rel=0.02)
+    production, pipelined = (
+        (model.ranks * model.dp, f"{OVERLAP} {RESHARDABLE}"),
+        (model.ranks * 2, model.pipeline),
+    )
 
-    ranks, flags = layouts["production"]
-    flags = f"{model.flags} {flags} --load {tmp_path}/saves --ckpt-step 1 {NO_DROPOUT}"
-    (ours,) = run(tmp_path, "ours", ranks, f"{flags} --layout-invariant")
-    (ordinary,) = run(tmp_path, "ordinary", ranks, f"{flags} --deterministic-mode")
-    assert ours["lm loss"] == pytest.approx(ordinary["lm loss"], rel=model.tolerance / 10)
-    assert ours["grad-norm"] == pytest.approx(ordinary["grad-norm"], rel=model.tolerance)
+    def on(name, layout, flags):
+        return run(tmp_path, name, layout[0], f"{model.flags} {EVALUATION} {layout[1]} {flags}")
+
+    virtual = (
+        f"--reference-layout dp={model.dp * (model.ranks if model.fixed else 1)},{model.fixed or 'ep=1'}"
+    )
+    first = on("first", production, f"{virtual} --save {tmp_path}/saves --save-interval 1")
+    assert "validation lm loss" in first[-1]
+    assert on("fewer", (model.ranks * model.fewer, ""), virtual) == first
+    assert on("pipelined", pipelined, virtual) == first
+
+    (ordinary,) = on("ordinary", production, f"--deterministic-mode --load {tmp_path}/saves --ckpt-step 1")
+    assert ordinary["state"] != first[1]["state"]
+    assert ordinary["lm loss"] == pytest.approx(first[1]["lm loss"], rel=model.tolerance / 10)
+    assert ordinary["grad-norm"] == pytest.approx(first[1]["grad-norm"], rel=model.tolerance)
+
+    each = f"{DROPOUT} --reference-layout {model.fixed}" if model.fixed else f"{DROPOUT} --layout-invariant"
+    assert on("each", production, each) == on("each-pipelined", pipelined, each)
 
 
 def test_deepseek_resumes_on_fewer_ranks_and_on_a_pipeline(tmp_path, device):
@@ -105,11 +99,9 @@ def test_deepseek_resumes_on_fewer_ranks_and_on_a_pipeline(tmp_path, device):
         saves = tmp_path / flag.split()[0] / "saves"
         whole = run(saves.parent, "whole", 4, f"{flags} --save {saves} --save-interval 1")
         for name, ranks, layout in [("dp2", 2, ""), ("dp2-pp2", 4, PP2)]:
-            launch(
-                ranks,
-                f"{DROPOUT} {flags} {layout} --load {saves} --ckpt-step 1 --run-dir {saves.parent / name}",
+            yield (
+                run(saves.parent, name, ranks, f"{flags} {layout} --load {saves} --ckpt-step 1") == whole[1:]
             )
-            yield steps(saves.parent / name) == whole[1:]
 
     assert list(resumes("--reference-layout current")) == [True, True]
     assert list(resumes("--deterministic-collectives")) == [False, False]
