@@ -12,7 +12,8 @@ from .recipes import DEEPSEEK, EP, EXPERTS, FP8, GQA, LLAMA, OVERLAP, SHARDED, T
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 EVALUATION = "--eval-iters 1 --eval-interval 2"
 DELTA_NET = (
-    "--linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2 --linear-num-value-heads 2"
+    "--linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2 --linear-num-value-heads 2 "
+    "--gdn-kernel-backend torch"
 )
 
 
