@@ -26,6 +26,7 @@ CASES = [
     {"gpu_sniff_test_interval": 5},
     {"rl_partial_rollouts": True, "perform_rl_step": True},
     {"logits_load_ignore_errors": True},
+    {"dist_ckpt_optim_fully_reshardable": False, "use_distributed_optimizer": True, "save": "d"},
     {"gradient_accumulation_fusion": True, "use_distributed_optimizer": False},
     {"num_experts": 4},
 ]
