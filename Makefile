@@ -5,7 +5,8 @@ CI_ENV := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info <
 VENV ?= .venv-$(CI_ENV)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(CI_ENV).txt
-RECIPE := --data-path LICENSE --hidden-dropout 0.1 --log-interval 10
+RECIPE := --data-path LICENSE --hidden-dropout 0.1 --num-layers 2 --global-batch-size 8 --train-iters 10 --log-interval 10
+EXPERTS := --num-experts 4 --moe-token-dispatcher-type alltoall --disable-bias-linear --sequence-parallel
 EXTRAS_te := [te-cpu]
 
 # The oldest environment runs the whole suite. The others run what can differ there.
@@ -16,7 +17,7 @@ TESTS_te := $(SUITE)/transformer_engine
 .PHONY: verify test lint docs install
 
 verify: install
-	$(BIN)/megatron-det verify --layouts 1x1,3x1,2x2 --layout-invariant $(RECIPE)
+	$(BIN)/megatron-det verify --layouts dp1,tp4,dp2-tp2,pp2-ep2 $(EXPERTS) $(RECIPE)
 	$(BIN)/megatron-det verify --nproc 4 --deterministic-collectives $(RECIPE)
 
 # Compiled first, or every rank would compile its imports again where Python does not write bytecode.

@@ -49,7 +49,7 @@ _FLAGS = {
     ),
     Guarantee.LAYOUT: (
         ("--layout-invariant",),
-        "also across data- and pipeline-parallel size and optimizer sharding",
+        "also across data-, pipeline- and expert-parallel size and optimizer sharding",
     ),
 }
 

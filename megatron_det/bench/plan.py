@@ -27,7 +27,7 @@ RECIPES = {
     },
     # Nearly all of this one's time is the host's, as on a GPU whose kernels are short.
     "tiny-layers": dict.fromkeys(
-        _DENSE, "--num-layers 96 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1"
+        _DENSE, "--num-layers 32 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1"
     ),
 }
 DEFAULT_RECIPES = ("dense", "moe")

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import re
 import shutil
 import sys
 import tempfile
@@ -16,18 +15,15 @@ from megatron_det.errors import InputError
 from megatron_det.integrations.flags import add_nproc, count
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
-from megatron_det.testing import resume_at, verify
+from megatron_det.testing import layouts, resume_at, verify
 from megatron_det.text import printable
 
 
-def _layouts(text: str) -> list[tuple[int, int]]:
-    found = [re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7]\s*([1-9]\d*)\s*", part) for part in text.split(",")]
-    layouts = [(int(match[1]), int(match[2])) for match in found if match]
-    if len(layouts) < max(len(found), 2) or len(set(layouts)) < len(layouts):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not two or more different DPxPP layouts, as in 1x1,3x1,2x2"
-        )
-    return layouts
+def _layouts(text: str) -> list[layouts.Layout]:
+    try:
+        return layouts.parse(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         "--layouts",
         type=_layouts,
         metavar="LIST",
-        help="launch once on each DPxPP layout instead, as in 1x1,3x1,2x2",
+        help="launch once on each layout instead, as in dp1,tp4,dp2-tp2,pp2-ep2, or as DPxPP in 1x1,3x1,2x2",
     )
     parser.add_argument(
         "--resume-at",
@@ -118,11 +114,11 @@ def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int
 
 
 def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
-    names = [f"{dp}x{pp}" for dp, pp in args.layouts]
+    names = [layout.name for layout in args.layouts]
     run_dirs = verify.claim(folder, names)
-    launches = [recipe.on_layout(dp, pp) for dp, pp in args.layouts]
+    launches = layouts.launches(recipe, args.layouts)
     for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, launches, strict=True)):
-        print(f"Launch {index + 1} of {len(names)}: {names[index]} (DP x PP)", file=sys.stderr)
+        print(f"Launch {index + 1} of {len(names)}: {names[index]}", file=sys.stderr)
         variant.launch(run_dir, nproc, perturbed=index > 0)
 
     comparisons = [verify.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
@@ -143,7 +139,7 @@ def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespac
         print_json({"identical": not different, "origin": origin, "layouts": reports})
         return DIFFERS if different else HOLDS
     print_table(
-        ["DPxPP", "ranks", "last loss", "last grad-norm", "state digest", f"against {names[0]}"], table
+        ["layout", "ranks", "last loss", "last grad-norm", "state digest", f"against {names[0]}"], table
     )
     if different:
         print(different[0])

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megatron_det.compat.megatron import tp_sizes
 from megatron_det.errors import InputError
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
+from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.rules import fields
@@ -24,7 +26,24 @@ def settings(args: object) -> dict[str, Any]:
     """Every argument that decides a bit under any guarantee, without secrets."""
     names = fields.deciding_bits(Guarantee.NONE) & vars(args).keys() - {"deterministic_mode"}
     named = {name: getattr(args, name, None) for name in (*OURS, *sorted(names))}
+    if Guarantee.of(args) == Guarantee.LAYOUT:
+        named |= _at_the_reference_layout(args)
     return {"guarantee": Guarantee.of(args).label, **(storable(named) or {})}
+
+
+def _at_the_reference_layout(args: Any) -> dict[str, Any]:
+    """The sizes whose bits the launch has, in place of those on which it runs."""
+    layout = (
+        ReferenceLayout.parse(text)
+        if (text := getattr(args, "reference_layout", None))
+        else ReferenceLayout()
+    )
+    found: dict[str, Any] = {"expert_model_parallel_size": layout.ep or 1}
+    if (layout.tp or 0) > args.tensor_model_parallel_size and layout.tp:
+        found |= tp_sizes.sizes_at(args, layout.tp, args.reference_sequence_parallel)
+        if size := getattr(args, "padded_vocab_size", None):
+            found["padded_vocab_size"] = tp_sizes.padded(size, args.make_vocab_size_divisible_by * layout.tp)
+    return found
 
 
 def write(directory: Path, args: object, **more: Any) -> None:

@@ -15,6 +15,7 @@ from megatron_det.compat.megatron.parameters import Model, chunks_of, is_a
 from megatron_det.determinism import guarantee_in_force
 from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import Guarantee
+from megatron_det.invariance.shard_groups import real_group
 from megatron_det.rules.environment import check_environment
 from megatron_det.rules.features import check_features
 from megatron_det.rules.report import Report, Verdict
@@ -101,7 +102,7 @@ class Claim:
         held: list[tuple[str, Any]] = list(built.summing_groups(modules, optimizer))
         if not held and dist.get_world_size() > 1 and not any(map(is_fixed_order, started.process_groups())):
             held = [("The default process group", dist.group.WORLD)]
-        if native := [(place, group) for place, group in held if not is_fixed_order(group)]:
+        if native := [(place, group) for place, group in held if not is_fixed_order(real_group(group))]:
             place, group = native[0]
             yield (
                 f"{place} is on {dist.get_backend(group)}, whose sums have no fixed order, so {self.guarantee.flag} "

@@ -1,5 +1,6 @@
 """`--layout-invariant` on a script built on `megatron.training`."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -43,12 +44,12 @@ def check_parsed(args: Any) -> None:
         batches.check_data_parallel_size(args.world_size // model_size, microbatches, multiple=1)
 
 
-def check_validated(args: Any) -> None:
+def check_validated(args: Any, parsed: Any) -> None:
     """Refuse what `LayoutInvariance` would, before the model is built, and settle `--reference-layout current`."""
     batches.check_grid(args.gradient_grid or 0)
     if not (args.global_batch_size and hasattr(args, "data_parallel_size")):
         return
-    layout, size = reference.settle(args), args.data_parallel_size
+    layout, size = reference.settle(args, parsed), args.data_parallel_size
     if getattr(args, "virtual_pipeline_model_parallel_size", None):
         microbatches, stages = reference.Launch.of(args).microbatches, args.pipeline_model_parallel_size
         batches.check_data_parallel_size(size, microbatches, multiple=stages, reference=layout)
@@ -101,7 +102,7 @@ class InvariantScript:
         self._args: Any = None
         self._invariance: Any = None
         self._checkpoint: tuple[Path, Mapping[str, Any]] | None = None
-        self._has_its_data = False
+        self._has_its_data = self._pads_the_vocabulary = False
 
     def install(self, patches: Patches) -> None:
         for name in (
@@ -113,15 +114,16 @@ class InvariantScript:
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self._args = given["args"]
-        check_parsed(args)
+        check_parsed(parsed := copy.copy(args))
         result = call()
+        self._pads_the_vocabulary = not getattr(parsed, "padded_vocab_size", None)
         folders = checkpoint_folder.of_a_script(args, args.load, getattr(args, "ckpt_step", None))
         if folders and not args.finetune and (metadata := checkpoint_metadata.read(folders[0])):
             self._checkpoint = folders[0], metadata["settings"]
             checkpoint_metadata.adopt_grid(metadata, args)
         if args.gradient_grid is None:
             args.gradient_grid = batches.DEFAULT_GRID
-        check_validated(args)
+        check_validated(args, parsed)
         return result
 
     def setup_model_and_optimizer(self, call: _Call, given: dict[str, Any]) -> Any:
@@ -136,7 +138,10 @@ class InvariantScript:
             grid=args.gradient_grid,
             reference_layout=args.reference_layout,
         )
-        with self._invariance.initialising():
+        with self._invariance.initialising(
+            sequence_parallel=getattr(args, "reference_sequence_parallel", None),
+            vocab_multiple=args.make_vocab_size_divisible_by if self._pads_the_vocabulary else 1,
+        ):
             model, optimizer, *rest = call()
         if optimizer is not None:
             self._invariance.attach(model, optimizer)

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat.megatron import language_models, parameters, schedules
+from megatron_det.compat.megatron import experts, language_models, parameters, schedules
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.guarantee import Guarantee
@@ -18,12 +18,13 @@ from megatron_det.invariance.norms import Norms
 from megatron_det.invariance.passes import Passes
 from megatron_det.invariance.randomness import Streams
 from megatron_det.invariance.reference import Launch, ReferenceLayout
+from megatron_det.invariance.tensor_shards import Shards
 
 Reports = list[dict[str, Any]]
 
 
 class LayoutInvariance:
-    """Makes Megatron's DDP, schedules and optimizer independent of the DP, PP and VPP sizes.
+    """Makes Megatron's DDP, schedules and optimizer independent of the parallel layout.
 
     Build the model under `initialising()`, `attach` it with its optimizer, and run each step's schedule
     through `forward_backward`. Every rank makes each call.
@@ -53,10 +54,12 @@ class LayoutInvariance:
             )
         sizes = {axis: getattr(groups, axis).size() for axis in ("dp", "tp", "cp", "ep")}
         launch = Launch(microbatches=num_microbatches, etp=groups.expt_tp.size(), **sizes)
-        self._reference = ReferenceLayout.for_launch(reference_layout, launch)
+        self._reference, self._launch = ReferenceLayout.for_launch(reference_layout, launch), launch
         determinism.enable_deterministic_mode(Guarantee.LAYOUT.as_args())
         self._groups, self._total, self._grid = groups, num_microbatches, grid
-        self._streams = Streams(seed, groups.tp.rank(), groups.ep.rank() * launch.etp + groups.expt_tp.rank())
+        count = (self._reference.tp or launch.tp) // launch.tp
+        self._shards = Shards(groups, count) if count > 1 else None
+        self._streams = Streams(seed, self._ranks)
         self._patches = Patches()
         self._passes: Passes | None = None
         self._norms: Norms | None = None
@@ -79,9 +82,22 @@ class LayoutInvariance:
         ]
 
     @contextlib.contextmanager
-    def initialising(self) -> Iterator[None]:
-        """Models built inside draw each layer's weights from the seed and the layer's global number."""
-        with self._streams.initialising():
+    def initialising(
+        self, *, sequence_parallel: bool | None = None, vocab_multiple: int = 1
+    ) -> Iterator[None]:
+        """Models built inside draw each layer's weights from the seed and the layer's global number.
+
+        The arguments matter below the reference layout's TP size, T.
+
+        Args:
+            sequence_parallel: whether that layout has it. By default the config says, which it cannot at TP=1.
+            vocab_multiple: the vocabulary is padded to a multiple of T times this.
+        """
+        with self._streams.initialising(), Patches() as patches:
+            if self._shards:
+                self._shards.hook_construction(sequence_parallel, vocab_multiple, patches)
+            if self._reference.ep is None and self._groups.ep.size() > 1:
+                experts.initialise_as_one_rank(self._groups.ep.rank(), patches)
             yield
         self._initialised = True
 
@@ -106,6 +122,9 @@ class LayoutInvariance:
         asked = Guarantee.LAYOUT.as_args()
         determinism.enable_deterministic_mode(asked, model[0].config, model[0].ddp_config, optimizer.config)
 
+        self._reference.check_model(model[0].config, self._launch)
+        if self._shards:
+            self._shards.attach(model, self._patches)
         self._passes = Passes(model, groups, self._reference, self._total, self._grid, self._patches)
         self._norms, self._optimizer = Norms(model, optimizer, groups, self._patches), optimizer
         self._streams.attach(model, self._patches)
@@ -155,6 +174,15 @@ class LayoutInvariance:
             raise DeterminismError("Call attach(model, optimizer) before params_norm().")
         return self._norms.params_norm()
 
+    def _ranks(self) -> tuple[int, int]:
+        """For `Streams`, as the shard that is running would have them at the reference layout."""
+        count, index = (self._shards.count, self._shards.current) if self._shards else (1, 0)
+        groups = self._groups
+        expert_rank = groups.expt_tp.rank() + groups.expt_tp.size() * (
+            groups.ep.rank() if self._reference.ep else 0
+        )
+        return groups.tp.rank() * count + index, expert_rank * count + index
+
     def _forward(
         self,
         schedule: Callable[..., Any],
@@ -188,7 +216,7 @@ def _check_chunk(chunk: Any) -> None:
             f"Layout invariance works inside Megatron's DistributedDataParallel, and got {type(chunk).__name__}. "
             "Wrap each chunk in it, and pass them as a list."
         )
-    root = language_models.root_of(chunk)
+    root = language_models.roots_of(chunk)[0]
     layers = getattr(getattr(root, "decoder", None), "layers", None)
     if (
         not parameters.is_a(root, "LanguageModule")

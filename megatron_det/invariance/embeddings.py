@@ -10,8 +10,8 @@ from megatron_det.compat.megatron import ddp, language_models
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
 
-Add = Callable[[torch.Tensor], None]
-"""Puts one term of the weight's gradient onto the grid."""
+Add = Callable[[Any, torch.Tensor], None]
+"""Puts one term of a weight's gradient onto the grid."""
 
 
 class TiedEmbedding:
@@ -21,8 +21,9 @@ class TiedEmbedding:
     Otherwise they are added first, so that the data-parallel reduction carries one gradient.
     """
 
-    def __init__(self, chunk: Any, weight: Any, group: Any, patches: Patches, *, apart: bool) -> None:
-        root = language_models.root_of(chunk)
+    def __init__(
+        self, chunk: Any, root: Any, weight: Any, group: Any, patches: Patches, *, apart: bool
+    ) -> None:
         self.chunk, self.weight, self._group, self._apart = chunk, weight, group, apart
         self._waiting: list[torch.Tensor] = []
         self._second = None
@@ -33,19 +34,21 @@ class TiedEmbedding:
     @classmethod
     def find(
         cls, model: Sequence[Any], groups: Any, patches: Patches, *, apart: bool
-    ) -> "TiedEmbedding | None":
-        roots = [language_models.root_of(chunk) for chunk in model]
-        alone = [getattr(root, "mtp_process", False) and not root.post_process for root in roots]
+    ) -> list["TiedEmbedding"]:
+        """One for each tensor-parallel shard, or none."""
+        roots = [(chunk, root) for chunk in model for root in language_models.roots_of(chunk)]
+        alone = [getattr(root, "mtp_process", False) and not root.post_process for _, root in roots]
         if any(alone):
             raise DeterminismError(
                 "Layout invariance needs MTP on the stage of the loss, since a stage of its own adds the gradients "
                 "in another order. Put `m` and `L` in one stage of --pipeline-model-parallel-layout."
             )
-        for chunk, root in zip(model, roots, strict=True):
-            if (weight := language_models.tied_weight(root)) is not None:
-                ddp.skip_the_embedding_sum(model, patches)
-                return cls(chunk, weight, groups.embd, patches, apart=apart)
-        return None
+        ddp.replace_in_finalize(model, "_allreduce_word_embedding_grads", lambda *_, **__: None, patches)
+        return [
+            cls(chunk, root, weight, groups.embd, patches, apart=apart)
+            for chunk, root in roots
+            if (weight := language_models.tied_weight(root)) is not None
+        ]
 
     def begin(self) -> None:
         self._waiting.clear()
@@ -55,7 +58,7 @@ class TiedEmbedding:
     def end_virtual_rank(self, add: Add) -> None:
         """What this leaves in `main_grad` goes onto the grid with the rest of the bucket."""
         if self._second is not None:
-            add(self._second) if self._apart else self.weight.main_grad.add_(self._second)
+            add(self.weight, self._second) if self._apart else self.weight.main_grad.add_(self._second)
             self._second.zero_()
         elif not self._apart:  # Waiting here for the other stage would stall the schedule for good.
             self._waiting.append(self.weight.main_grad.clone())
@@ -65,14 +68,14 @@ class TiedEmbedding:
         """Between two schedules, on both stages."""
         while self._waiting:
             dist.all_reduce(gradient := self._waiting.pop(), group=self._group)
-            add(gradient)
+            add(self.weight, gradient)
 
     def end_step(self, add: Add, total: torch.Tensor | None) -> None:
         """For the last virtual rank, before the reduction. `total` is the weight's integers, if there are any."""
         if self._second is not None:
             self.end_virtual_rank(add)
         elif self._apart:
-            add(self.weight.main_grad)
+            add(self.weight, self.weight.main_grad)
             self.weight.main_grad.zero_()
             dist.all_reduce(total, group=self._group)
         else:

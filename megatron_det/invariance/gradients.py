@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,8 @@ class Gradients:
         if not is_fixed_order(model[0].intra_dp_cp_group):
             raise DeterminismError("Layout invariance needs DDP on the fixed-order groups that it was given.")
 
+        # A rank's shards add their copies of a norm's gradient, so it needs each, and not just its optimizer's part.
+        self._options = {"force_all_reduce": True} if (reference.tp or 0) > groups.tp.size() else {}
         self._bucket_groups = {chunk: ddp.bucket_groups(chunk) for chunk in model}
         self._buckets = {
             group: ddp.take_buckets(group, patches, as_integers=self._as_integers)
@@ -80,15 +82,15 @@ class Gradients:
         self._completed: set[Any] = set()
         self._stray = False
         # The embedding's bucket waits for the second term, and these are its calls to `start_grad_sync`.
-        self._held = self._tied.chunk.param_to_bucket_group[self._tied.weight] if self._tied else None
-        self._held_calls: list[Callable[[], Any]] = []
+        self._held = {tied.chunk.param_to_bucket_group[tied.weight] for tied in self._tied}
+        self._held_calls: dict[Any, Callable[..., Any]] = {}
 
     def begin(self, shift: int) -> None:
         """Start on a global batch whose gradients come about 2**shift times too large, and are scaled later."""
         self._shift = shift
         self._reset()
-        if self._tied:
-            self._tied.begin()
+        for tied in self._tied:
+            tied.begin()
         for bucket in self._all:
             if bucket.integers is not None:
                 bucket.integers.zero_()
@@ -105,56 +107,59 @@ class Gradients:
         yield
         self._passes[chunk] += 1
         if self._passes[chunk] in self._ends:
-            if self._tied and self._tied.chunk is chunk:
-                self._tied.end_virtual_rank(self._add_to_the_embedding)
+            for tied in self._tied:
+                if tied.chunk is chunk:
+                    tied.end_virtual_rank(self._add)
             for group in self._bucket_groups[chunk]:
                 self._move(group)
         elif self._passes[chunk] < self._count:
-            for parameter in self._experts[chunk]:
-                self._add(self._totals[parameter], parameter.main_grad)
-                parameter.main_grad.zero_()
+            self.move(self._experts[chunk])
         self._writes[chunk] = ddp.writes(chunk)
 
+    def move(self, parameters: Iterable[Any]) -> None:
+        """Put what these have accumulated onto the grid."""
+        for parameter in parameters:
+            if parameter.requires_grad:
+                self._add(parameter, parameter.main_grad)
+                parameter.main_grad.zero_()
+
     def between_schedules(self) -> None:
-        if self._tied:
-            self._tied.exchange(self._add_to_the_embedding)
+        for tied in self._tied:
+            tied.exchange(self._add)
 
     def _zero(self, chunk: Any, zero: Callable[[], Any]) -> None:
         zero()
         self._writes[chunk] = ddp.writes(chunk)
 
-    def _add(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
-        fixed_point.accumulate(total, gradient, self._grid.exponent, self._peak)
-
-    def _add_to_the_embedding(self, gradient: torch.Tensor) -> None:
-        assert self._tied is not None
-        self._add(self._totals[self._tied.weight], gradient)
+    def _add(self, parameter: Any, gradient: torch.Tensor) -> None:
+        fixed_point.accumulate(self._totals[parameter], gradient, self._grid.exponent, self._peak)
 
     def _move(self, group: Any) -> None:
         for bucket in self._buckets[group]:
             if bucket.integers is not None:
-                self._add(bucket.integers, bucket.floats)
+                fixed_point.accumulate(bucket.integers, bucket.floats, self._grid.exponent, self._peak)
                 bucket.floats.zero_()
 
     def _complete(self, group: Any) -> None:
         """Add the last virtual rank, once. DDP may ask to start a reduction that is under way."""
-        if group is not self._held and group not in self._completed:
+        if group not in self._held and group not in self._completed:
             self._completed.add(group)
             self._move(group)
 
-    def _start(self, group: Any, start: Callable[[], Any]) -> None:
-        if group is self._held:
-            self._held_calls.append(start)
+    def _start(self, group: Any, start: Callable[..., Any]) -> None:
+        if group in self._held:
+            self._held_calls[group] = start
             return
         self._complete(group)
         with sums.on_grid(self._grid):
-            start()
+            start(**self._options)
 
     def _release_the_embedding(self, finish: Callable[[], Any]) -> None:
-        if self._tied and (group := self._held) is not None:
-            self._tied.end_step(self._add_to_the_embedding, self._totals.get(self._tied.weight))
-            self._held = None
-            for start in self._held_calls[:1]:
+        if self._held:
+            self._held = set()
+            for tied in self._tied:
+                tied.end_step(self._add, self._totals.get(tied.weight))
+            for group, start in self._held_calls.items():
                 self._start(group, start)
         finish()
 
@@ -194,4 +199,4 @@ class Gradients:
 
 def _experts(chunk: Any) -> list[Any]:
     found = parameters.global_parameters([chunk])
-    return [each.parameter for each in found if each.is_expert and each.parameter.requires_grad]
+    return [each.parameter for each in found if each.is_expert]

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_det.compat.megatron import language_models, routers, schedules
 from megatron_det.compat.patches import Patches
+from megatron_det.invariance import experts
 from megatron_det.invariance.gradients import Gradients
 from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.invariance.routers import GlobalLoss
@@ -38,6 +39,8 @@ class Passes:
             multiple = self.config.microbatch_group_size_per_vp_stage or groups.pp.size()
             self._calls = split_calls([len(each) for each in share], multiple)
 
+        if reference.ep is None and groups.ep.size() > 1:
+            experts.attach(model, self._gradients.move, patches)
         found = routers.find(model)
         for router in found:
             routers.count_in_integers(router, patches)
@@ -101,7 +104,7 @@ def split_calls(lengths: Sequence[int], multiple: int) -> list[int]:
 
 def _is_tied(model: Sequence[Any]) -> bool:
     """Whether the first and last stages share a weight. The stages between them know that too."""
-    root = language_models.root_of(model[0])
+    root = language_models.roots_of(model[0])[0]
     return bool(root.share_embeddings_and_output_weights or root.config.mtp_num_layers)
 
 

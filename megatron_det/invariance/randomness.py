@@ -19,10 +19,9 @@ _SAME_ON_EVERY_TP_RANK, _EXPERTS = "data-parallel-rng", "expert-parallel-rng"
 class Streams:
     """Seeds torch's generators, and those of Megatron's tracker, for one place in the run."""
 
-    def __init__(self, seed: int, tp_rank: int, expert_rank: int) -> None:
-        """`expert_rank` counts the ranks that hold different experts, or different shards of them."""
-        self._seed, self._tp_rank = seed, tp_rank
-        self._ranks = {_SAME_ON_EVERY_TP_RANK: 0, _EXPERTS: expert_rank}
+    def __init__(self, seed: int, ranks: Callable[[], tuple[int, int]]) -> None:
+        """`ranks` gives the tensor-parallel rank, and the rank among those that hold different experts or shards."""
+        self._seed, self._ranks = seed, ranks
         self._scratch = torch.Generator(stack.device())
         self._step: int | None = None
 
@@ -61,16 +60,16 @@ class Streams:
             low = derive_seed(self._seed, step, microbatch, place, stream, rank)
             return microbatch << 32 | low & 0xFFFFFFFF
 
-        default = seed_of("default", self._tp_rank if split else 0)
+        tp_rank, expert_rank = self._ranks()
+        ranks = {_SAME_ON_EVERY_TP_RANK: 0, _EXPERTS: expert_rank}
+        default = seed_of("default", tp_rank if split else 0)
         torch.default_generator.manual_seed(default)
         if stack.gpu_in_use():
             torch.cuda.manual_seed(default)
         tracker: Any = get_cuda_rng_tracker()
         tracker.set_states(
             {
-                name: self._scratch.manual_seed(
-                    seed_of(name, self._ranks.get(name, self._tp_rank))
-                ).get_state()
+                name: self._scratch.manual_seed(seed_of(name, ranks.get(name, tp_rank))).get_state()
                 for name in tracker.get_states()
             }
         )
@@ -79,4 +78,6 @@ class Streams:
         if self._step is not None:
             # The microbatch is kept in the seed's upper half, so that recompute restores it with the generator.
             microbatch = torch.default_generator.initial_seed() >> 32
-            self.seed(self._step, microbatch, place, split=layer.config.sequence_parallel)
+            self.seed(
+                self._step, microbatch, place, split=layer.config.sequence_parallel and place != "embedding"
+            )

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, Self
 
 from megatron_det.errors import DeterminismError, InputError
@@ -52,7 +53,7 @@ class ReferenceLayout:
     @classmethod
     def parse(cls, text: str) -> Self:
         found = [
-            re.fullmatch(r"\s*(dp|tp|ep)\s*=\s*([1-9][0-9]{0,6})\s*", part)
+            re.fullmatch(r"\s*(dp|tp|ep)\s*=\s*([1-9][0-9]{0,5})\s*", part)
             for part in text.lower().split(",")
         ]
         sizes = {match[1]: int(match[2]) for match in found if match}
@@ -68,7 +69,7 @@ class ReferenceLayout:
         if text is None:
             layout = cls()
         elif normalise(text) == CURRENT:
-            layout = cls(dp=launch.dp, ep=launch.ep)
+            layout = cls(dp=launch.dp, tp=launch.tp, ep=launch.ep)
         else:
             layout = cls.parse(text)
         layout._check(launch)
@@ -82,23 +83,66 @@ class ReferenceLayout:
         count = self.dp or microbatches
         return [range(virtual, microbatches, count) for virtual in range(rank, count, size)]
 
+    def check_model(self, settings: Any, launch: Launch, *, etp_is_fixed: bool = False) -> None:
+        """Refuse what cannot be split as this launch would split it. `settings` are Megatron's arguments or config."""
+
+        def has(*names: str) -> bool:
+            return any(getattr(settings, name, None) for name in names)
+
+        by_source, in_shards = self.ep is None and launch.ep > 1, (self.tp or 0) > launch.tp
+        keep_ep = f"or keep the EP size with --reference-layout {CURRENT}."
+        below, keep_tp = f"cannot run below the reference layout's TP size, {self.tp}", "Run at that size."
+        problems = [
+            (
+                by_source and getattr(settings, "moe_token_dispatcher_type", "allgather") != "alltoall",
+                "The allgather dispatcher adds the experts' outputs rank by rank, so its bits follow the EP size. "
+                f"Pass --moe-token-dispatcher-type alltoall, {keep_ep}",
+            ),
+            (
+                by_source and has("moe_expert_rank_capacity_factor"),
+                f"--moe-expert-rank-capacity-factor drops tokens by a rank's load, which follows the EP size. "
+                f"Remove it, {keep_ep}",
+            ),
+            (
+                by_source and has("moe_use_legacy_grouped_gemm", "moe_single_grouped_weight"),
+                f"A rank's experts in one tensor have other names at each EP size. Keep one weight for each, {keep_ep}",
+            ),
+            (
+                in_shards
+                and has("num_experts", "num_moe_experts")
+                and (etp_is_fixed or launch.etp != launch.tp),
+                f"An --expert-tensor-parallel-size of its own {below}. Leave it out if it was the TP size. "
+                "Otherwise run at that size.",
+            ),
+            (
+                in_shards and has("fp8", "fp4"),
+                f"FP8 {below}: Transformer Engine keeps one state for it in a process. {keep_tp}",
+            ),
+            (
+                in_shards and has("hybrid_layer_pattern", "hybrid_override_pattern"),
+                f"A hybrid model {below}. {keep_tp}",
+            ),
+            (
+                in_shards
+                and getattr(settings, "ckpt_format", "torch_dist") != "torch_dist"
+                and has("save", "load"),
+                f"A --ckpt-format other than torch_dist {below}. {keep_tp}",
+            ),
+        ]
+        _refuse_the_first(problems)
+
     def _check(self, launch: Launch) -> None:
         flag, together = f"--reference-layout {self}", launch.ranks_that_share_experts
         problems = [
-            (
-                self.ep is None and launch.ep > 1,
-                "An expert's batch mixes the microbatches of several ranks, so the EP size decides the bits. "
-                f"Pass --reference-layout {CURRENT}, which keeps it at {launch.ep}.",
-            ),
             (
                 self.ep not in (None, launch.ep),
                 f"{flag} fixes the EP size, and this launch has {launch.ep}. "
                 f"Pass --expert-model-parallel-size {self.ep}.",
             ),
             (
-                self.tp not in (None, launch.tp),
-                f"{flag} fixes the TP size, and this launch has {launch.tp}. "
-                f"Pass --tensor-model-parallel-size {self.tp}.",
+                (self.tp or 0) % launch.tp,
+                f"{flag} needs a TP size that divides {self.tp}, and this launch has {launch.tp}. Sizes that work: "
+                f"{', '.join(str(n) for n in range(1, (self.tp or 0) + 1) if not (self.tp or 0) % n)}.",
             ),
             (
                 launch.dp > (self.dp or launch.dp),
@@ -117,8 +161,12 @@ class ReferenceLayout:
                 f"({launch.microbatches}) must be multiples of {together}. Change dp= or --global-batch-size.",
             ),
         ]
-        if problem := next((text for found, text in problems if found), None):
-            raise DeterminismError(problem)
+        _refuse_the_first(problems)
+
+
+def _refuse_the_first(problems: Sequence[tuple[object, str]]) -> None:
+    if problem := next((text for found, text in problems if found), None):
+        raise DeterminismError(problem)
 
 
 def normalise(text: str) -> str:
@@ -126,8 +174,15 @@ def normalise(text: str) -> str:
     return CURRENT if text.strip().lower() == CURRENT else str(ReferenceLayout.parse(text))
 
 
-def settle(args: Any) -> ReferenceLayout:
-    """Check `args.reference_layout` against the launch, and replace `current` by what it stands for."""
-    layout = ReferenceLayout.for_launch(args.reference_layout, Launch.of(args))
+def settle(args: Any, given: Any) -> ReferenceLayout:
+    """Check `args.reference_layout` against the launch, and replace `current` by what it stands for.
+
+    `given` are the arguments before Megatron derived any. At TP=1 it switches sequence parallelism off.
+    """
+    launch = Launch.of(args)
+    layout = ReferenceLayout.for_launch(args.reference_layout, launch)
+    layout.check_model(args, launch, etp_is_fixed=bool(getattr(given, "expert_tensor_parallel_size", None)))
     args.reference_layout = str(layout) or None
+    if (layout.tp or 1) > 1:
+        args.reference_sequence_parallel = bool(getattr(given, "sequence_parallel", False))
     return layout

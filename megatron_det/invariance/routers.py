@@ -34,12 +34,13 @@ class GlobalLoss:
 
         with Patches() as first_pass:
             module_calls.unwatched(first_pass)
-            for router in self._routers:
-                routers.replace_global_counts(router, functools.partial(keep, router), first_pass)
+            routers.replace_global_counts(
+                {each: functools.partial(keep, each) for each in self._routers}, first_pass
+            )
             run_the_batch()
-        for router in self._routers:
-            if seen[router]:
-                routers.replace_global_counts(router, self._totals(router, seen[router]), patches)
+        routers.replace_global_counts(
+            {each: self._totals(each, seen[each]) for each in self._routers if seen[each]}, patches
+        )
 
     def _totals(self, router: Any, seen: list[Tensor]) -> routers.Counts:
         calls = len(seen) // len(self._positions)  # MTP may use one layer several times in a microbatch

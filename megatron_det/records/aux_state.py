@@ -38,7 +38,8 @@ class AuxDigest:
 
         def family(place: Place) -> Family:
             recurs = is_staged and "layers" not in place.path[:-1]
-            return place.module if recurs else place.is_expert, parts[place.is_expert]
+            part = parts[place.is_expert] if place.shard is None else place.shard
+            return place.module if recurs else place.is_expert, part
 
         self._modules = [(place.module._buffers, place, family(place)) for place in places]
         self._names: dict[tuple[nn.Module, str], str] = {}

@@ -188,7 +188,7 @@ def _read_megatron(job: Job) -> Settings:
         try:
             if guarantee == Guarantee.LAYOUT:
                 invariant_script.check_parsed(parsed)
-                invariant_script.check_validated(complete)
+                invariant_script.check_validated(complete, parsed)
         except DeterminismError as error:
             return complete, list(error.violations)
         return complete, []

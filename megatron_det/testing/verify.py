@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -52,17 +51,6 @@ class Recipe:
             return cls(rest[0], [*argv[:at], *argv[at + 1 :]])
         arguments.build_parser("megatron-det verify").parse_args(argv)
         return cls(None, argv)
-
-    def on_layout(self, dp: int, pp: int) -> tuple["Recipe", int]:
-        """This recipe with `pp` stages, and the number of ranks that gives it `dp` replicas."""
-        virtual = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
-        _, flags = take_flags(self.flags, "--pipeline-model-parallel-size", *(virtual if pp == 1 else ()))
-        sizes, _ = take_flags(flags, "--tensor-model-parallel-size", "--context-parallel-size")
-        ranks = dp * pp * math.prod(int(size) for size in sizes.values() if size and size.isdecimal())
-        flags += ["--pipeline-model-parallel-size", str(pp)]
-        if self.script is None:
-            arguments.complete(arguments.parse_arguments(flags), ranks)  # refuse before any layout has run
-        return Recipe(self.script, flags), ranks
 
     def launch(
         self,

@@ -27,14 +27,18 @@ Named = list[tuple[str, Tensor]]
 class Site:
     """A module of this rank, and the numbers of its labels."""
 
-    def __init__(self, log: EventLog, name: str, module: nn.Module, stage: int) -> None:
-        self.module = module
+    def __init__(self, log: EventLog, name: str, module: nn.Module, stage: int, tp_rank: int | None) -> None:
+        self.module, self.tp_rank = module, tp_rank
         self.arguments = _argument_names(getattr(type(module), "forward", None))
         # Any other module may write into its input in a way that the version counter misses.
         self.passes_tensors_on = bool(module._modules) or is_a(module, "Identity", "IdentityOp", "Dropout")
         self._log, self._sends = log, step_points.sends_its_output(module)
         self._label = Label(
-            Kind.CALL, name, type=f"{type(module).__module__}.{type(module).__name__}", stage=stage
+            Kind.CALL,
+            name,
+            type=f"{type(module).__module__}.{type(module).__name__}",
+            stage=stage,
+            tp_rank=tp_rank,
         )
         self.label = functools.cache(self._number)
 

@@ -60,6 +60,8 @@ class Label(NamedTuple):
     """It means the same on another data- or pipeline-parallel layout."""
     piece: tuple[str, int, int, int] | None = None
     """For a shard: which tensor-parallel part, the offset, the number of elements, and the part's."""
+    tp_rank: int | None = None
+    """Whose event it is, where the rank stands for several. Otherwise it is left out of the file."""
 
 
 def file_of(run_dir: Path, launch_id: str, rank: int) -> Path:
@@ -77,7 +79,8 @@ class TraceWriter:
 
     def append(self, step: int, labels: list[Label], events: np.ndarray, patterns: dict[str, int]) -> None:
         """`labels` has every label so far. `patterns` has a checksum of each group's sequence of calls."""
-        metadata = json.dumps({"labels": labels[self._stated :], "patterns": patterns}).encode()
+        stated = [label[:-1] if label.tp_rank is None else label for label in labels[self._stated :]]
+        metadata = json.dumps({"labels": stated, "patterns": patterns}).encode()
         data = events.tobytes()
         try:
             if self._file is None:

@@ -28,6 +28,7 @@ class Columns:
         self.labels = labels
         self.kind = column(lambda label: label.kind, np.uint8)
         self.stage = column(lambda label: label.stage)
+        self.tp_rank = column(lambda label: -1 if label.tp_rank is None else label.tp_rank)
         self.portable = column(lambda label: label.portable, bool)
         self.is_piece = column(lambda label: label.piece is not None, bool)
         self.is_collective = self.kind >= Kind.COLLECTIVE_INPUT
@@ -80,11 +81,14 @@ class Side:
         label, microbatch, rank = self.label[span], self.microbatch[span], each(lambda file: file.rank)
         identity, occurrence = columns.identity[label], _occurrences(_mix(rank, label, microbatch))
         if same_layout:
-            return _mix(identity, occurrence, microbatch, rank, columns.stage[label])
+            return _mix(identity, occurrence, microbatch, rank, columns.stage[label], columns.tp_rank[label])
         microbatch = np.concatenate(
             [self.files[n].global_microbatches(self.microbatch[self.span(n)]) for n in files]
         )
-        share = each(lambda file: file.place["tp"][0] << 31 | file.place["cp"][0])
+        tp_rank = np.where(
+            columns.tp_rank[label] < 0, each(lambda file: file.place["tp"][0]), columns.tp_rank[label]
+        )
+        share = tp_rank << 31 | each(lambda file: file.place["cp"][0])
         is_state = columns.is_piece[label]  # the same on every replica
         return _mix(identity, occurrence, np.where(is_state, 0, microbatch), np.where(is_state, 0, share))
 

@@ -207,9 +207,14 @@ def _is_position(value: Any) -> bool:
 
 
 def _label(fields: Any) -> Label:
-    *plain, piece = fields
+    complete: Any = [*fields, None]
+    *plain, piece, tp_rank = complete[: len(Label._fields)]
+    if len(fields) > len(Label._fields) or not (
+        tp_rank is None or (type(tp_rank) is int and 0 <= tp_rank < 2**31)
+    ):
+        raise ValueError
     if tuple(map(type, plain)) != _LABEL_TYPES or not 0 <= plain[4] < 2**31:
         raise ValueError
     if piece is not None and tuple(map(type, piece)) != (str, int, int, int):
         raise ValueError
-    return Label(Kind(plain[0]), *plain[1:])._replace(piece=piece and tuple(piece))
+    return Label(Kind(plain[0]), *plain[1:])._replace(piece=piece and tuple(piece), tp_rank=tp_rank)

@@ -1,5 +1,6 @@
 """Tracing one rank's steps: its modules, gradients, collectives and state."""
 
+import collections
 import contextlib
 import functools
 import zlib
@@ -9,7 +10,13 @@ from torch import Tensor, nn
 
 from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.megatron import step_points
-from megatron_det.compat.megatron.parameters import GlobalParameter, Model, chunks_of, global_modules
+from megatron_det.compat.megatron.parameters import (
+    GlobalParameter,
+    Model,
+    chunks_of,
+    global_modules,
+    global_places,
+)
 from megatron_det.compat.megatron.shards import Shard
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
@@ -26,7 +33,8 @@ class Tracer:
     def __init__(self, model: Model, optimizer: Any, shards: list[Shard], writer: TraceWriter) -> None:
         self.writer = writer
         self._log = log = EventLog()
-        self._calls = Calls(log, self._begin)
+        # Tensor-parallel shards of one rank take turns in the middle of their calls.
+        self._calls = collections.defaultdict[int | None, Calls](lambda: Calls(log, self._begin))
         self._collectives = _Collectives(log)
         self._armed: contextlib.ExitStack | None = None
         self._begun = False
@@ -45,8 +53,10 @@ class Tracer:
         if any(isinstance(module, nn.DataParallel) for module in self._stages):
             raise InputError("nn.DataParallel runs its copies in threads, in no order. Trace it under DDP.")
         self._names = {module: name for name, module in global_modules(model)}
+        self._tp_ranks = {place.module: place.shard for place in global_places(model)}
         self._sites = [
-            Site(self._log, name, module, self._stages[module]) for module, name in self._names.items()
+            Site(self._log, name, module, self._stages[module], self._tp_ranks[module])
+            for module, name in self._names.items()
         ]
         self._parameters = {shard.of.parameter: shard.of for shard in shards}
         self._with_hooks = [
@@ -63,7 +73,7 @@ class Tracer:
         self._armed.enter_context(observe(self._collectives))
         compiled = {k: v for chunk in self._chunks for k, v in module_calls.compiled_wrappers(chunk).items()}
         for site in self._sites:
-            around = functools.partial(self._calls.around, site)
+            around = functools.partial(self._calls[site.tp_rank].around, site)
             patches.keep(module_calls.Surrounded(compiled.get(site.module, site.module), around))
         for found in self._with_hooks:
             see = functools.partial(self._microbatch_gradient, found)
@@ -89,7 +99,8 @@ class Tracer:
                 self._add_state(Kind.END, shard, role, tensor)
                 taken.append((shard, role))
         events = self._log.drain()
-        self._calls.end_step()
+        for calls in self._calls.values():
+            calls.end_step()
         self._begun = False
         self._carried = dict(zip(taken, events["digest"][len(events) - len(taken) :].tolist(), strict=True))
         if keep:
@@ -123,7 +134,11 @@ class Tracer:
         if module_calls.tensors_are_readable():
             for role, tensor in step_points.microbatch_gradients(found.parameter, gradient):
                 label = self._label(Kind.PARAMETER_GRADIENT, found, role)
-                self._log.add(label, self._calls.backward_microbatch, self._log.digest(tensor))
+                self._log.add(
+                    label,
+                    self._calls[self._tp_ranks.get(found.module)].backward_microbatch,
+                    self._log.digest(tensor),
+                )
 
     def _local_gradient(self, parameter: Any, gradient: Tensor) -> None:
         if parameter in self._parameters and module_calls.tensors_are_readable():
@@ -146,6 +161,7 @@ class Tracer:
             f"{type(module).__module__}.{type(module).__name__}",
             self._stages[module],
             portable=kind != Kind.LOCAL_GRADIENT and not found.is_copy,
+            tp_rank=self._tp_ranks.get(module),
         )
         if shard:
             part = f"{found.tp_rank}{shard.coordinate or ''}"

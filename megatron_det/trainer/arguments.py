@@ -206,8 +206,13 @@ def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
         args.global_batch_size = (
             math.ceil(24 / (rounds * args.micro_batch_size)) * rounds * args.micro_batch_size
         )
-    _check_model(args)
-    _check_batch(args)
+    layout = reference.ReferenceLayout()
+    if args.layout_invariant:
+        _divides("--micro-batch-size", args.micro_batch_size, "--global-batch-size", args.global_batch_size)
+        check_data_parallel_size(args.data_parallel_size, args.global_batch_size // args.micro_batch_size)
+        layout = reference.settle(args, given)
+    _check_model(args, layout.tp or args.tensor_model_parallel_size, given.sequence_parallel)
+    _check_batch(args, layout)
     _check_combinations(args)
     limits.check(args)
     return args
@@ -218,8 +223,8 @@ def _divides(part: str, divisor: int, name: str, total: int) -> None:
         raise InputError(f"{name} ({total}) must be a multiple of {part} ({divisor}). Change one of them.")
 
 
-def _check_model(args: argparse.Namespace) -> None:
-    tp, heads = args.tensor_model_parallel_size, args.num_attention_heads
+def _check_model(args: argparse.Namespace, tp: int, sequence_parallel: bool) -> None:
+    heads = args.num_attention_heads
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
     _divides("the number of pipeline stages", stages, "--num-layers", args.num_layers)
     if args.kv_channels is None:
@@ -231,22 +236,22 @@ def _check_model(args: argparse.Namespace) -> None:
         ("--ffn-hidden-size", args.ffn_hidden_size or 4 * args.hidden_size),
     ):
         _divides("--tensor-model-parallel-size", tp, flag, size)
-    if args.sequence_parallel:
+    if sequence_parallel:
         _divides("--tensor-model-parallel-size", tp, "--seq-length", args.seq_length)
+    elif args.num_experts and tp > 1:
+        raise InputError("Megatron's experts need --sequence-parallel when TP is above 1.")
     if args.num_experts:
         _divides(
             "--expert-model-parallel-size", args.expert_model_parallel_size, "--num-experts", args.num_experts
         )
 
 
-def _check_batch(args: argparse.Namespace) -> None:
+def _check_batch(args: argparse.Namespace, layout: reference.ReferenceLayout) -> None:
     total, dp, pp = args.global_batch_size, args.data_parallel_size, args.pipeline_model_parallel_size
     if args.layout_invariant:
-        _divides("--micro-batch-size", args.micro_batch_size, "--global-batch-size", total)
         multiple = pp if args.virtual_pipeline_model_parallel_size else None
         microbatches = total // args.micro_batch_size
-        check_data_parallel_size(dp, microbatches)
-        check_data_parallel_size(dp, microbatches, multiple=multiple, reference=reference.settle(args))
+        check_data_parallel_size(dp, microbatches, multiple=multiple, reference=layout)
         check_grid(args.gradient_grid or 0)
         return
     _divides(
@@ -279,10 +284,6 @@ def _check_combinations(args: argparse.Namespace) -> None:
         (
             args.max_position_embeddings < args.seq_length,
             "--max-position-embeddings is below --seq-length. Raise it.",
-        ),
-        (
-            args.num_experts and args.tensor_model_parallel_size > 1 and not args.sequence_parallel,
-            "Megatron's experts need --sequence-parallel when TP is above 1.",
         ),
         (args.min_lr > args.lr, "--min-lr is above --lr. Lower it."),
         (

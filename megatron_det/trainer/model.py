@@ -11,6 +11,7 @@ import torch
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import parameters
 from megatron_det.errors import InputError
+from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.numerics.seeds import derive_seed
 from megatron_det.trainer import arguments, limits
 
@@ -63,13 +64,19 @@ def transformer_config(args: argparse.Namespace) -> Any:
 
 
 @limits.megatron_refusals()
+def _shards(args: argparse.Namespace) -> int:
+    """How many of the reference layout's tensor-parallel shards this rank holds."""
+    size = ReferenceLayout.parse(args.reference_layout).tp if args.reference_layout else None
+    return size // args.tensor_model_parallel_size if size else 1
+
+
 def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size: int) -> list[Any]:
     """This rank's part of the model: one `GPTModel` for each virtual stage."""
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
     te, vpp = config.transformer_impl == "transformer_engine", args.virtual_pipeline_model_parallel_size
     # Megatron-LM pads to a multiple that grows with TP, which makes the model depend on the layout.
-    multiple = math.lcm(args.make_vocab_size_divisible_by, groups.tp.size())
+    multiple = math.lcm(args.make_vocab_size_divisible_by, groups.tp.size() * _shards(args))
     chunks = []
     for virtual in range(vpp or 1):
         stage, vp_stage = virtual * groups.pp.size() + groups.pp.rank(), virtual if vpp else None
@@ -102,13 +109,13 @@ def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None
         name, weight = found.name, found.parameter
         if weight.dim() < 2 and not name.endswith("router.bias"):
             continue  # Megatron has filled it with zeros or ones
-        tp = groups.expt_tp if found.is_expert else groups.tp
+        size = (groups.expt_tp if found.is_expert else groups.tp).size() * _shards(args)
         dim = (
             getattr(weight, "partition_dim", -1) if getattr(weight, "tensor_model_parallel", False) else None
         )
         shape = list(weight.shape)
         if dim is not None:
-            shape[dim] *= tp.size()
+            shape[dim] *= size
         std = args.init_method_std
         if "linear_proj" in name or "linear_fc2" in name:
             std /= math.sqrt(2 * args.num_layers)
@@ -117,7 +124,7 @@ def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None
         if dim is not None:
             # Each rank holds its slice of the gate, then its slice of the linear half.
             halves = full.chunk(2 if args.swiglu and "linear_fc1" in name else 1, dim)
-            full = torch.cat([half.chunk(tp.size(), dim)[tp.rank()] for half in halves], dim)
+            full = torch.cat([half.chunk(size, dim)[found.tp_rank] for half in halves], dim)
         weight.copy_(full)
 
 

@@ -60,7 +60,12 @@ class Trainer:
                 reference_layout=args.reference_layout,
             )
         self._seed(derive_seed(args.seed))
-        with self.invariance.initialising() if self.invariance else contextlib.nullcontext():
+        split = getattr(args, "reference_sequence_parallel", None)
+        with (
+            self.invariance.initialising(sequence_parallel=split)
+            if self.invariance
+            else contextlib.nullcontext()
+        ):
             chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
         model.initialise(chunks, args, self.groups)
         self.model = model.distribute(chunks, args, self.config, self.groups)

@@ -70,15 +70,15 @@ def writes(chunk: Any) -> list[int]:
     return [buffer.grad_data._version for buffer in chunk.buffers + chunk.expert_parallel_buffers]
 
 
-def skip_the_embedding_sum(model: Sequence[Any], patches: Patches) -> None:
-    """Keep `finalize_model_grads` from adding up two stages' gradients of this model's tied embedding."""
-    module: Any = importlib.import_module("megatron.core.distributed.finalize_model_grads")
-    if not hasattr(add := module._allreduce_word_embedding_grads, "__wrapped__"):
+def replace_in_finalize(model: Sequence[Any], name: str, hook: Callable[..., None], patches: Patches) -> None:
+    """For this model, have `finalize_model_grads` call `hook(original, ...)` in place of its step of that name."""
+    module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    if not hasattr(original := getattr(module, name), "__wrapped__"):
         # It stays: it acts only on marked models, and several of those may come and go in any order.
-        @functools.wraps(add)
-        def unless_marked(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-            if "embedding_is_summed" not in vars(model[0]):
-                add(model, *args, **kwargs)
+        @functools.wraps(original)
+        def unless_replaced(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+            replacement = vars(model[0]).get(name)
+            (functools.partial(replacement, original) if replacement else original)(model, *args, **kwargs)
 
-        module._allreduce_word_embedding_grads = unless_marked
-    patches.set(model[0], "embedding_is_summed", True)
+        setattr(module, name, unless_replaced)
+    patches.set(model[0], name, hook)

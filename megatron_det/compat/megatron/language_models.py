@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_det.compat.megatron import ddp
-from megatron_det.compat.megatron.parameters import global_modules, is_a
+from megatron_det.compat.megatron.parameters import SHARDS, is_a, is_wrapper
 from megatron_det.compat.patches import Patches
 
 LAYERS = ("TransformerLayer",)
@@ -14,8 +14,11 @@ MTP = "mtp"
 _MTP_BLOCK = "MultiTokenPredictionBlock"
 
 
-def root_of(chunk: Any) -> Any:
-    return global_modules([chunk])[0][1]
+def roots_of(chunk: Any) -> list[Any]:
+    """The model inside the chunk's wrappers: one for each tensor-parallel shard that this rank holds."""
+    while is_wrapper(chunk) and not is_a(chunk, SHARDS):
+        chunk = next(chunk.children())
+    return list(chunk.children()) if is_a(chunk, SHARDS) else [chunk]
 
 
 def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> None:
@@ -45,7 +48,9 @@ def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> No
 
 def seeded_modules(model: Sequence[Any]) -> Iterator[tuple[int | str, Any]]:
     """The modules at which a pipeline stage can begin, each with its global number or name."""
-    for root in map(root_of, model):
+    for root, has_siblings in ((root, len(roots) > 1) for roots in map(roots_of, model) for root in roots):
+        if has_siblings:
+            yield "embedding", root
         yield from ((layer.layer_number, layer) for layer in root.decoder.layers)
         if is_a(block := getattr(root, "mtp", None), _MTP_BLOCK):
             yield MTP, block

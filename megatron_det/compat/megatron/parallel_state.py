@@ -5,6 +5,7 @@ few places (docs/process-groups.md lists them).
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -69,6 +70,11 @@ _filled_from: list[object] = []
 
 def ranks_of(group: Any) -> list[int] | None:
     return None if group is None else dist.get_process_group_ranks(group)
+
+
+def by_global(groups: Mapping[str, Any]) -> dict[str, Any]:
+    """The groups, by the name of the global that holds each."""
+    return {_GLOBALS[name][0]: group for name, group in groups.items()}
 
 
 def initialized() -> bool:

@@ -17,6 +17,8 @@ from torch import nn
 Model = nn.Module | Sequence[nn.Module]
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "_BaseDataParallel", "Float16Module", "MegatronFSDP"}
+SHARDS = "TensorShards"
+"""Our wrapper around the models of several tensor-parallel ranks."""
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _NUMBERED_BY_EXPERT = re.compile(r"(weight|bias)(\d+)")
 
@@ -48,6 +50,8 @@ class Place:
     is_expert: bool = False
     unnumbered_experts: Sequence[int] = ()
     """The global numbers of the local experts below, unless `path` already names one."""
+    shard: int | None = None
+    """The tensor-parallel rank that it stands for, if this rank stands for several."""
 
 
 def is_a(value: object, *class_names: str) -> bool:
@@ -63,15 +67,18 @@ def _class_names(kind: type) -> frozenset[str]:
 def global_modules(model: Model) -> list[tuple[str, nn.Module]]:
     """Each module once, without wrappers. Containers such as "decoder" recur in each pipeline chunk."""
     return [
-        (".".join(place.path), place.module)
-        for place in global_places(model)
-        if not _is_wrapper(place.module)
+        (".".join(place.path), place.module) for place in global_places(model) if not is_wrapper(place.module)
     ]
 
 
 def global_parameters(model: Model) -> list[GlobalParameter]:
     """Each parameter once, in the model's order. Under FSDP these are the sharded ones."""
     return _parameters(global_places(model))
+
+
+def parameters_under(place: Place) -> dict[str, nn.Parameter]:
+    """By their global names from there on."""
+    return {found.name: found.parameter for found in _parameters(list(_walk(place, set())))}
 
 
 def chunks_of(model: Model) -> list[nn.Module]:
@@ -83,7 +90,11 @@ def global_places(model: Model) -> list[Place]:
     chunks = chunks_of(model)
     seen: set[nn.Module] = set()
     places = [place for chunk in chunks for place in _walk(Place(chunk), seen)]
-    names = [found.name for found in _parameters(places) if not found.is_copy] if len(chunks) > 1 else []
+    first = next((place.shard for place in places if place.shard is not None), None)
+    found = (
+        _parameters([place for place in places if place.shard in (None, first)]) if len(chunks) > 1 else []
+    )
+    names = [each.name for each in found if not each.is_copy]
     if len(set(names)) == len(names):
         return places
     # These are separate models and not chunks of one: name them as a ModuleList would.
@@ -91,8 +102,8 @@ def global_places(model: Model) -> list[Place]:
     return [place for i, chunk in enumerate(chunks) for place in _walk(Place(chunk, (str(i),)), seen)]
 
 
-def _is_wrapper(module: nn.Module) -> bool:
-    return is_a(module, *_WRAPPERS) or not _WRAPPED.isdisjoint(module._modules)
+def is_wrapper(module: nn.Module) -> bool:
+    return is_a(module, *_WRAPPERS, SHARDS) or not _WRAPPED.isdisjoint(module._modules)
 
 
 def _walk(place: Place, seen: set[nn.Module]) -> Iterator[Place]:
@@ -110,8 +121,10 @@ def _walk(place: Place, seen: set[nn.Module]) -> Iterator[Place]:
     numbers = _global_numbers(place, [child for _, child in children])
     for index, (name, child) in enumerate(children):
         changes: dict[str, Any] = {"path": (*place.path, str(numbers[index]) if numbers else name)}
-        if name in _WRAPPED or (name == "module" and _is_wrapper(module)):
+        if name in _WRAPPED or (name == "module" and is_wrapper(module)):
             changes["path"] = place.path
+        elif is_a(module, SHARDS):
+            changes.update(path=place.path, shard=vars(child)["pg_collection"].tp.rank())
         elif name == "experts" and "local_expert_indices" in own:
             changes.update(is_expert=True, unnumbered_experts=own["local_expert_indices"])
         elif numbers:

@@ -1,7 +1,9 @@
 """The statistics that Megatron's MoE routers keep across microbatches. For 0.16 to 0.21."""
 
+import functools
 import importlib
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,23 +32,27 @@ def has_global_loss(router: Any) -> bool:
     return getattr(router, "global_tokens_per_expert", None) is not None
 
 
-def replace_global_counts(router: Any, counts_of: Counts, patches: Patches) -> None:
-    """Take the place of the global auxiliary loss's sum over the data-parallel ranks."""
+def replace_global_counts(counts_of: Mapping[Any, Counts], patches: Patches) -> None:
+    """Take the place of the global auxiliary loss's sum over the data-parallel ranks, in these routers."""
     from megatron.core.transformer.moe import router as module
 
-    count = module.get_tokens_per_expert_and_token_count
+    count, running = module.get_tokens_per_expert_and_token_count, threading.local()
 
-    def replaced(*, reduce_group: Any, **given: Any) -> tuple[Tensor, Any, Any]:
-        per_expert, local_tokens, tokens = count(reduce_group=router.tp_cp_group, **given)
-        per_expert, tokens = counts_of(per_expert, tokens)
+    def replaced(*args: Any, **given: Any) -> tuple[Tensor, Any, Any]:
+        if (router := vars(running).get("router")) is None:  # another loss
+            return count(*args, **given)
+        per_expert, local_tokens, tokens = count(*args, **given | {"reduce_group": router.tp_cp_group})
+        per_expert, tokens = counts_of[router](per_expert, tokens)
         return per_expert, local_tokens, tokens
 
-    def apply_the_loss(call: Callable[[], Any]) -> Any:
+    def apply_the_loss(router: Any, call: Callable[[], Any]) -> Any:
         with Patches() as inside:
-            inside.set(module, "get_tokens_per_expert_and_token_count", replaced)
+            inside.set(running, "router", router)
             return call()
 
-    ddp.around(router, "_apply_global_aux_loss", apply_the_loss, patches)
+    patches.set(module, "get_tokens_per_expert_and_token_count", replaced)
+    for router in counts_of:
+        ddp.around(router, "_apply_global_aux_loss", functools.partial(apply_the_loss, router), patches)
 
 
 def set_running_total(router: Any, total: Tensor, steps: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.megatron.parameters import SHARDS, is_a
 from megatron_det.compat.megatron.shards import Shard, replica_scope
 from megatron_det.compat.patches import Patches
 
@@ -18,7 +18,14 @@ from megatron_det.compat.patches import Patches
 def place_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
     """This rank's [rank, size] on each parallel axis, and its layers. Empty for a model without Megatron's groups."""
     modules = [module for chunk in chunks for module in chunk.modules()]
-    holders = [vars(each)["pg_collection"] for each in modules if vars(each).get("pg_collection") is not None]
+    shards = [
+        next(each.children()) for each in modules if is_a(each, SHARDS)
+    ]  # they have the reference's TP size
+    holders = [
+        vars(each)["pg_collection"]
+        for each in shards + modules
+        if vars(each).get("pg_collection") is not None
+    ]
     if not holders:
         return {}
     place: dict[str, Any] = {}
@@ -27,7 +34,11 @@ def place_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
         found = [getattr(holders[0], axis, None), vars(chunks[0]).get(f"{axis}_group")]
         group = next((each for each in found if isinstance(each, torch.distributed.ProcessGroup)), None)
         place[axis] = [0, 1] if group is None else [group.rank(), group.size()]
-    place["layers"] = [each.layer_number for each in modules if is_a(each, "TransformerLayer", "MambaLayer")]
+    place["layers"] = [
+        each.layer_number
+        for each in ([inner for shard in shards for inner in shard.modules()] or modules)
+        if is_a(each, "TransformerLayer", "MambaLayer")
+    ]
     if order := vars(chunks[0]).get("order_of_microbatches"):  # a replay of a reference layout has its own
         place["microbatches"] = order
     return place

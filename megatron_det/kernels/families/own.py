@@ -24,7 +24,10 @@ file.describe("ordered_sum_with_triton", test=_TESTS + "test_ordered_sum.py")
 file = FAMILY.file("digest_triton.py", root=_ROOT)
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)
 file.triton("add_with_triton", _WORDS, 5, _KEYS, _KEYS, zeros(2, dtype="int64"), 1)
-file.describe("add_with_triton", test=_TESTS + "test_digest.py", note=_INTEGER)
+file.exempt(
+    "digest_many_with_triton", "It takes addresses, which a replay cannot copy. Its own test compares it."
+)
+file.describe("add_with_triton digest_many_with_triton", test=_TESTS + "test_digest.py", note=_INTEGER)
 
 file = FAMILY.file("fixed_point_triton.py", root=_ROOT)
 file.triton("accumulate_with_triton", below(2**40, T * H), fp32(T * H), 30, zeros(1, dtype="int32"))

@@ -101,7 +101,7 @@ def test_a_resume_takes_the_reference_layout_from_its_checkpoint(runs, tmp_path)
     ]:
         assert run_on_ranks(train, ranks, f"{flags} {more}")[0] == []
     assert steps(tmp_path / "run") == runs("dp6-0")
-    assert load_run(tmp_path / "run").header["arguments"]["reference_layout"] == "dp=6,ep=1"
+    assert load_run(tmp_path / "run").header["arguments"]["reference_layout"] == "dp=6,tp=1,ep=1"
 
 
 def _traced(flags, faulty):
@@ -173,7 +173,6 @@ def test_at_the_reference_layout_gradients_stay_fp32_and_nothing_more_is_sent():
         ("dp=16", {}, "needs a microbatch for each"),
         ("dp=4,ep=2", {"dp": 4, "ep": 4}, "Pass --expert-model-parallel-size 2"),
         ("dp=3,ep=2", {"dp": 2, "ep": 2}, "multiples of 2"),
-        (None, {"dp": 2, "ep": 2}, "Pass --reference-layout current"),
     ],
 )
 def test_a_launch_that_cannot_give_the_bits_is_refused(text, launch, message):

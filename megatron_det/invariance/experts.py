@@ -1,0 +1,70 @@
+"""The bits of EP=1 on any EP size: the experts serve each source microbatch by itself."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_det.compat.megatron import experts
+from megatron_det.compat.patches import Patches
+
+Move = Callable[[Iterable[Any]], None]
+"""Puts what these parameters have accumulated onto the grid."""
+
+
+def attach(model: Sequence[Any], move: Move, patches: Patches) -> None:
+    for layer in experts.layers(model):
+        forward = functools.partial(_by_source, layer, layer.experts.forward, move)
+        patches.set(layer.experts, "forward", forward)
+
+
+def _by_source(
+    layer: Any, forward: Callable[..., Any], move: Move, tokens: Tensor, per_expert: Tensor, probs: Tensor
+) -> tuple[Tensor, None]:
+    counts = experts.received(layer)
+    sources = torch.arange(counts.shape[2]).expand_as(counts).flatten().repeat_interleave(counts.flatten())
+    # A stable sort leaves each source's rows by expert and then by TP rank, as they are at EP=1.
+    order = sources.argsort(stable=True).to(tokens.device)
+    calls = [functools.partial(_call, forward, each.to(per_expert)) for each in counts.sum(1).t()]
+    between = functools.partial(move, list(layer.experts.parameters()))
+    rows, grad = order.split(counts.sum((0, 1)).tolist()), torch.is_grad_enabled()
+    return _EachSource.apply(
+        calls, rows, between, grad, tokens, probs, torch.empty(0, requires_grad=grad)
+    ), None
+
+
+def _call(forward: Callable[..., Any], per_expert: Tensor, tokens: Tensor, probs: Tensor) -> Tensor:
+    return forward(tokens, per_expert, probs)[0]
+
+
+class _EachSource(torch.autograd.Function):
+    """The sources' graphs stay apart, so that each one's weight gradients can go onto the grid before the next's."""
+
+    @staticmethod
+    def forward(ctx: Any, calls: Any, rows: Any, between: Any, grad: bool, *tensors: Tensor) -> Tensor:
+        inputs = [[tensor[each].requires_grad_(grad) for tensor in tensors[:2]] for each in rows]
+        with torch.set_grad_enabled(grad):
+            outputs = [
+                call(*(tensor.clone() for tensor in each)) for call, each in zip(calls, inputs, strict=True)
+            ]
+        ctx.state = rows, between, inputs, outputs
+        return _in_place(rows, outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        rows, between, inputs, outputs = vars(ctx).pop("state")
+        for index, output in enumerate(outputs):
+            if index:  # The last one's go with the microbatch, and DDP may already be reducing them.
+                between()
+            torch.autograd.backward(output, gradient[rows[index]])
+        gradients = [
+            _in_place(rows, [torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
+            for parts in zip(*inputs, strict=True)
+        ]
+        return None, None, None, None, *gradients, None
+
+
+def _in_place(rows: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]
