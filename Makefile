@@ -11,7 +11,9 @@ EXTRAS_te := [te-cpu]
 
 # The oldest environment runs the whole suite. The others run what can differ there.
 SUITE := tests/unit_tests/determinism
-TESTS_newest := $(addprefix --ignore $(SUITE)/,golden report)
+SAME_ON_ANY_STACK := bench golden launch report records/test_damage.py records/test_diff.py records/test_verdicts.py \
+	rules/test_doctor.py testing/test_plugin.py trace/test_commands.py trace/test_files.py trainer/test_commands.py
+TESTS_newest := $(addprefix --ignore $(SUITE)/,$(SAME_ON_ANY_STACK))
 TESTS_te := $(SUITE)/transformer_engine
 
 .PHONY: verify test lint docs install

@@ -16,7 +16,8 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     def parse(text: str) -> Any:
         value = kind(text)
         if not low <= value < high:
-            raise argparse.ArgumentTypeError(f"{text} is not in the range [{low}, {high})")
+            fix = f". Give {low} or more" * (high == math.inf)
+            raise argparse.ArgumentTypeError(f"{text} is not in the range [{low}, {high}){fix}")
         return value
 
     parse.__name__ = kind.__name__

@@ -98,6 +98,7 @@ class LayoutInvariance:
                 self._shards.hook_construction(sequence_parallel, vocab_multiple, patches)
             if self._reference.ep is None and self._groups.ep.size() > 1:
                 experts.initialise_as_one_rank(self._groups.ep.rank(), patches)
+                experts.send_tokens_to_their_experts(patches)
             yield
         self._initialised = True
 

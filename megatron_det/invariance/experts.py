@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from megatron_det.compat.megatron import experts
+from megatron_det.compat.megatron.parameters import is_a
 from megatron_det.compat.patches import Patches
+from megatron_det.errors import DeterminismError
 
 Move = Callable[[Iterable[Any]], None]
 """Puts what these parameters have accumulated onto the grid."""
@@ -16,6 +18,11 @@ Move = Callable[[Iterable[Any]], None]
 
 def attach(model: Sequence[Any], move: Move, patches: Patches) -> None:
     for layer in experts.layers(model):
+        if not is_a(layer.token_dispatcher, "MoEAlltoAllTokenDispatcher"):
+            raise DeterminismError(
+                "With `ep` left out of the reference layout, experts need the all-to-all dispatcher. Build the model "
+                'under initialising(), or with moe_token_dispatcher_type="alltoall".'
+            )
         forward = functools.partial(_by_source, layer, layer.experts.forward, move)
         patches.set(layer.experts, "forward", forward)
 

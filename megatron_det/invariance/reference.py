@@ -94,8 +94,10 @@ class ReferenceLayout:
         below, keep_tp = f"cannot run below the reference layout's TP size, {self.tp}", "Run at that size."
         problems = [
             (
-                by_source and getattr(settings, "moe_token_dispatcher_type", "allgather") != "alltoall",
-                "The allgather dispatcher adds the experts' outputs rank by rank, so its bits follow the EP size. "
+                by_source
+                and (in_shards or launch.etp > 1)
+                and getattr(settings, "moe_token_dispatcher_type", "allgather") != "alltoall",
+                "With expert TP, the allgather dispatcher adds the experts' outputs in another order at each EP size. "
                 f"Pass --moe-token-dispatcher-type alltoall, {keep_ep}",
             ),
             (

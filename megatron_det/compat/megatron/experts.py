@@ -48,3 +48,10 @@ def initialise_as_one_rank(ep_rank: int, patches: Patches) -> None:
 
     for kind in (module.SequentialMLP, module.TEGroupedMLP):
         patches.set(kind, "__init__", functools.partialmethod(initialise, kind.__init__))
+
+
+def send_tokens_to_their_experts(patches: Patches) -> None:
+    """Build the all-to-all dispatcher for the all-gather one. At EP=1 without expert TP they compute the same."""
+    from megatron.core.transformer.moe import moe_layer
+
+    patches.set(moe_layer, "MoEAllGatherTokenDispatcher", moe_layer.MoEAlltoAllTokenDispatcher)

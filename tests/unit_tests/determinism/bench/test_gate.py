@@ -25,7 +25,8 @@ def bench(launcher, flags, folder):
 def slowed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slowed")
     flags = (
-        "--nproc 2 --recipe dense --rounds 3 --profile-rounds 1 --global-batch-size 8 --run-dir runs --json"
+        "--nproc 2 --recipe dense --rounds 3 --profile-rounds 1 --global-batch-size 8 --run-dir runs --json "
+        "--untie-embeddings-and-output-weights"
     )
     done = bench([Path(__file__).with_name("slowed.py")], flags, folder)
     assert done.stdout, done.stderr
@@ -66,7 +67,9 @@ def test_every_step_under_a_guarantee_is_recorded_with_its_digest(slowed):
 @pytest.mark.skipif(stack.gpu_in_use(), reason="on a GPU, cuBLAS's workspace outweighs so small a model")
 def test_layout_invariance_holds_eight_more_bytes_a_parameter(slowed):
     extra = {variant: result["extra_bytes_per_parameter"]["held"] for variant, result in slowed[2].items()}
-    assert list(extra.values()) == pytest.approx([0, 0, 8], abs=0.05)
+    # The digest's keys take 64 KiB, whatever the model's size.
+    keys = 2**16 / slowed[1]["recipes"]["dense"]["parameters"]
+    assert list(extra.values()) == pytest.approx([keys, keys, keys + 8], abs=0.05)
 
 
 def test_the_gate_passes_within_its_limit_under_torchrun(tmp_path):

@@ -57,7 +57,7 @@ def test_square_roots_keep_their_types_gradients_and_errors(exact_roots):
 def test_the_profile_shows_in_the_fingerprint_and_can_be_undone():
     code = """
 import json
-from megatron_det.compat import portable_cpu
+from megatron_det.compat.cpu import portable_cpu
 from megatron_det.records import fingerprint
 portable_cpu.enable()
 during = fingerprint.take()

@@ -64,11 +64,21 @@ def write_case(folder, flags, more=""):
     ("asked", "status"), [([], 0), (["--deterministic-collectives"], 0), (["--layout-invariant"], 2)]
 )
 def test_the_status_follows_the_guarantee_that_is_asked_for(command, asked, status):
-    found, printed = command("check", "--num-experts", 4, "--expert-model-parallel-size", 2, *asked)
+    found, printed = command(
+        "check",
+        "--num-experts",
+        4,
+        "--expert-model-parallel-size",
+        2,
+        "--tensor-model-parallel-size",
+        2,
+        "--sequence-parallel",
+        *asked,
+    )
     assert found == status
-    assert "built-in trainer, on 2 ranks" in printed
+    assert "built-in trainer, on 4 ranks" in printed
     assert (printed.count(": accepted"), printed.count(": refused")) == (2, 1)
-    assert "Pass --expert-model-parallel-size 1" in printed
+    assert "Pass --moe-token-dispatcher-type alltoall" in printed
 
 
 @pytest.mark.parametrize(("nproc", "layout"), [(4, True), (3, False)])

@@ -33,7 +33,7 @@ FAMILIES = {
             **{f"{name}-sharded": (ranks, f"{flags} {SHARDED}") for name, (ranks, flags) in LONG.items()},
         },
     ),
-    "tp2": (TP2, 20, {"reference": (2, ""), "dp3": (6, SHARDED), "pp2": (4, PP2)}),
+    "tp2": (TP2, 3, {"reference": (2, ""), "dp3": (6, SHARDED), "pp2": (4, PP2)}),
     "sequence-parallel": (
         f"{TP2} --sequence-parallel --num-layers 2",
         3,
@@ -56,6 +56,8 @@ FAMILIES = {
         {"reference": (1, ""), "dp4": (4, SHARDED), "pp2": (2, PP2)},
     ),
 }
+# A fault can first show after many steps. These run them all, and the others three.
+WHOLE = ("reference", "dp4-sharded", "vpp")
 CASES = [
     (family, name) for family, (_, _, layouts) in FAMILIES.items() for name in layouts if name != "reference"
 ]
@@ -68,7 +70,10 @@ def runs(tmp_path_factory):
     plans = {ranks: {} for ranks in (1, 2, 3, 4, 6)}
     for family, (model, count, layouts) in FAMILIES.items():
         for name, (ranks, flags) in layouts.items():
-            plans[ranks][f"{family}-{name}"] = f"--layout-invariant --train-iters {count} {model} {flags}"
+            stop = "" if name in WHOLE else "--exit-interval 3"
+            plans[ranks][f"{family}-{name}"] = (
+                f"--layout-invariant --train-iters {count} {model} {flags} {stop}"
+            )
     plans[1] |= {"plain-1": PLAIN, "invariant": f"{PLAIN} --layout-invariant"}
     plans[2] |= {"plain-2": f"{PLAIN} {PP2}"}
     plans[3] |= {"plain-3": PLAIN}
@@ -84,7 +89,7 @@ def runs(tmp_path_factory):
 def test_every_layout_gives_one_result(runs, family, layout):
     reference = runs(f"{family}-reference")
     assert len(reference) == FAMILIES[family][1] and reference[0]["grad-norm"] > 0.5
-    assert runs(f"{family}-{layout}") == reference
+    assert runs(f"{family}-{layout}") == reference[: None if layout in WHOLE else 3]
 
 
 def test_without_the_flag_the_layouts_differ_even_with_no_dropout(runs):

@@ -34,7 +34,7 @@ FAMILIES = {
         [(1, ""), (2, f"{TP2} --recompute-granularity full")],
     ),
     "experts": (
-        f"--layout-invariant {EXPERTS}",
+        f"--layout-invariant {EXPERTS} --moe-token-dispatcher-type allgather",
         [(1, ""), (2, f"{EP2} --recompute-granularity full"), (4, f"{EP4} {OVERLAP}")],
     ),
     "everything": (
@@ -192,7 +192,7 @@ def test_a_fault_in_one_shard_is_an_error_and_no_hang():
         (4, f"--reference-layout tp=6 {TP4}", "Sizes that work: 1, 2, 3, 6"),
         (
             2,
-            f"--layout-invariant {EXPERTS} {EP2} --moe-token-dispatcher-type allgather",
+            f"{AT_TP4} {EXPERTS} {EP2} --moe-token-dispatcher-type allgather",
             "--reference-layout current",
         ),
         (1, f"{AT_TP4} {EXPERTS} --expert-tensor-parallel-size 1", "of its own cannot run below"),
