@@ -33,7 +33,7 @@ _INCIDENTAL = re.compile(
 )
 # What a job may also change when it resumes from its checkpoint.
 _RESUMABLE = re.compile(
-    r"train_(iters|samples)|world_size|.*parallel_size|.*virtual_.*|use_distributed_optimizer"
+    r"train_(iters|samples)|.*world_size|.*parallel_size|.*virtual_.*|use_distributed_optimizer"
     r"|micro_batch_size|eval_micro_batch_size|gradient_grid|sequence_parallel|recompute_.*|dist_ckpt_.*|align_.*"
     r"|overlap_.*|ddp_.*|do_(train|valid|test)|skipped_train_samples|.*_num_(weight|sequence)_shards|padded_vocab_size"
 )
