@@ -4,12 +4,15 @@ A block lies between `<!-- generated: NAME -->` and `<!-- end generated -->`, an
 """
 
 import argparse
+import math
 import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from megatron_det.collectives import schedule
+from megatron_det.collectives.settings import Settings
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
 from megatron_det.kernels import manifest, records
@@ -132,6 +135,39 @@ def kernel_catalog() -> str:
     return "\n\n".join(sections)
 
 
+def sum_costs() -> str:
+    """An fp32 all-reduce of Megatron's default bucket, on nodes of 8."""
+
+    def size(count: float) -> str:
+        power = int(math.log2(max(count, 1))) // 10
+        return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+    def column(ranks: int) -> dict[str, str]:
+        count, nodes = max(40_000_000, 1_000_000 * ranks), [rank // 8 for rank in range(ranks)]
+        radices, share = schedule.radices_for(nodes), count // ranks
+        sent = schedule.bytes_sent(0, radices, count, 4, 4, gather=True)
+        widths = schedule.rounds_for(radices, share, 4, 4, Settings().scratch_bytes).widths
+        shards = [math.prod(radices[index + 1 :]) for index in range(len(radices))]
+        ring = 2 * (ranks - 1) * share * 4
+        return {
+            "Bucket": size(4 * count),
+            "Ranks at each level": ", ".join(map(str, radices)),
+            "Peers of a rank (a ring has 2)": str(len(sent)),
+            "Message at each level": ", ".join(size(4 * n * w) for n, w in zip(shards, widths, strict=True)),
+            "Message at each level, gathering back": ", ".join(size(4 * n * share) for n in shards),
+            "A ring's shard, which NCCL cuts further": size(4 * share),
+            "Bytes from a rank": size(sum(sent.values())),
+            "Bytes from a rank, ring": size(ring),
+            "Bytes out of a node": size(8 * sum(n for peer, n in sent.items() if nodes[peer])),
+            "Bytes out of a node, ring": size(ring),
+            "Bytes out of a node, one level": size(8 * 2 * (ranks - 8) * share * 4),
+        }
+
+    columns = {f"{ranks:,} ranks": column(ranks) for ranks in (16, 512, 4096)}
+    rows = ([name, *(cells[name] for cells in columns.values())] for name in columns["16 ranks"])
+    return table(["", *columns], rows)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "features": features,
     "refusals": refusals,
@@ -139,6 +175,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "variables": variables,
     "kernel-counts": kernel_counts,
     "gpu-runs": gpu_runs,
+    "sum-costs": sum_costs,
     "kernel-catalog": kernel_catalog,
     "observed-variables": lambda: textwrap.fill(code(OBSERVED) + ".", 110),
 }

@@ -1,5 +1,6 @@
 """Timing native, gather-and-fold and fixed-order sums against each other, in one run."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -12,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.collectives import scratch
+from megatron_det.collectives import nodes, schedule, scratch, sums
 from megatron_det.collectives.backends import register_backends
 from megatron_det.compat.torch import c10d
 from megatron_det.compat.torch.memory import host_allocations
-from megatron_det.numerics.ordered_sum import ordered_sum
+from megatron_det.numerics.ordered_sum import accumulator_of, ordered_sum
 
 NATIVE, GATHER, OURS = "native", "gather-and-fold", "fixed-order"
 
@@ -37,6 +38,8 @@ class Measurement:
     ratio: dict[str, float]
     #: The most tensor memory held at once, beyond the arguments. Native backends allocate out of sight.
     scratch_bytes: dict[str, int]
+    #: The most that the fixed-order sum sends out of one node, from its schedule.
+    bytes_between_nodes: int
 
 
 def measure(
@@ -44,7 +47,10 @@ def measure(
 ) -> Iterator[Measurement]:
     """Every rank of the default group, which is a native one, calls this and gets the same times."""
     register_backends()
-    groups = {NATIVE: dist.group.WORLD, OURS: dist.new_group(backend=f"det_{dist.get_backend()}")}
+    groups: dict[str, Any] = {
+        NATIVE: dist.group.WORLD,
+        OURS: dist.new_group(backend=f"det_{dist.get_backend()}"),
+    }
     ranks = dist.get_world_size()
     for operation in ("all-reduce", "reduce-scatter"):
         for size in sizes:
@@ -61,8 +67,27 @@ def measure(
                 seconds,
                 {name: value / seconds[NATIVE] for name, value in seconds.items()},
                 {name: peak_scratch(call, device) for name, call in methods.items() if name != NATIVE},
+                _bytes_between_nodes(groups[OURS].communicator, data, gather=out is data),
             )
     dist.destroy_process_group(groups[OURS])
+
+
+def _bytes_between_nodes(owner: Any, data: Tensor, *, gather: bool) -> int:
+    if owner.alone:
+        return 0
+    names: list[Any] = [None] * owner.size
+    dist.all_gather_object(names, nodes.node_of(owner.rank, owner.settings.ranks_per_node))
+    if gather and sums.takes_one_round(owner.transport, data):
+        sent = dict.fromkeys(range(owner.size), data.nbytes)
+    else:
+        sizes = data.dtype.itemsize, accumulator_of(data.dtype).itemsize
+        sent = schedule.bytes_sent(owner.rank, owner.transport.radices, len(data), *sizes, gather=gather)
+    leaving: list[Any] = [None] * owner.size
+    dist.all_gather_object(leaving, sum(n for peer, n in sent.items() if names[peer] != names[owner.rank]))
+    totals = collections.Counter[str]()
+    for name, count in zip(names, leaving, strict=True):
+        totals[name] += count
+    return max(totals.values())
 
 
 def _direct(group: Any, out: Tensor, data: Tensor) -> None:

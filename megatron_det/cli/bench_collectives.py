@@ -73,7 +73,7 @@ def _report(args: argparse.Namespace) -> None:
     samples = count_of(args.samples, "sample")
     print(f"{count_of(ranks, 'rank')} on {backend}, {args.dtype}: the median of {samples}\n")
     print_table(
-        ["operation", "size", "method", "time", "against native", "peak scratch"],
+        ["operation", "size", "method", "time", "against native", "peak scratch", "out of a node"],
         (
             [
                 result.operation,
@@ -82,6 +82,7 @@ def _report(args: argparse.Namespace) -> None:
                 f"{result.seconds[method] * 1e3:.3f} ms",
                 f"{result.ratio[method]:.2f}x",
                 _size_text(result.scratch_bytes[method]) if method != NATIVE else "-",
+                _size_text(result.bytes_between_nodes) if method == OURS else "-",
             ]
             for result in results
             for method in (NATIVE, GATHER, OURS)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.collectives import diagnosis, monitor, observers
+from megatron_det.collectives import diagnosis, monitor, nodes, observers
 from megatron_det.collectives.engines import Engine, StreamEngine
 from megatron_det.collectives.log import Call, Entry, Log, format_site
 from megatron_det.collectives.settings import Settings
@@ -72,7 +72,13 @@ class Communicator:
         mine = str(self.settings)
         posted = self.store.compare_set("settings", "", f"{uuid.uuid4().hex} {mine}")
         self.token, first = posted.decode().split(" ", 1)
-        self.connect()
+        node = nodes.node_of(self.ranks[self.rank], self.settings.ranks_per_node)
+        find_radices = nodes.announce(self.store, self.rank, self.size, node)
+        transport = self.connect()
+        if self.enqueues:
+            transport.find_radices = find_radices
+        else:  # gloo has waited for every rank already, and the store may be busy when its worker asks.
+            transport.radices = find_radices()
         if first != mine:
             raise DeterminismError(
                 f"Rank {self.ranks[self.rank]} has {mine}, but another rank of its group has {first}. "

@@ -7,6 +7,7 @@ from megatron_det.errors import InputError
 
 SCRATCH_VARIABLE = "MEGATRON_DET_SCRATCH_MIB"
 CHECK_VARIABLE = "MEGATRON_DET_CHECK_COLLECTIVES"
+NODE_VARIABLE = "MEGATRON_DET_RANKS_PER_NODE"
 
 _SWITCH = {
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
@@ -19,6 +20,8 @@ class Settings(NamedTuple):
 
     scratch_bytes: int = 64 << 20
     check: bool = False
+    #: None to tell nodes apart by their host names.
+    ranks_per_node: int | None = None
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -30,7 +33,14 @@ class Settings(NamedTuple):
         check = os.environ.get(CHECK_VARIABLE, "").strip()
         if check.lower() not in _SWITCH:
             raise InputError(f"{CHECK_VARIABLE}={check} is neither on nor off. Set it to 1 or 0.")
-        return cls(int(scratch) << 20, _SWITCH[check.lower()])
+        node = os.environ.get(NODE_VARIABLE, "").strip()
+        if node and (not node.isdecimal() or int(node) < 1):
+            raise InputError(
+                f"{NODE_VARIABLE}={node} is not a number of ranks. Set it to 1 or more, or unset it to have "
+                "the nodes detected."
+            )
+        return cls(int(scratch) << 20, _SWITCH[check.lower()], int(node) if node else None)
 
     def __str__(self) -> str:
-        return f"{SCRATCH_VARIABLE}={self.scratch_bytes >> 20} {CHECK_VARIABLE}={self.check:d}"
+        node = f" {NODE_VARIABLE}={self.ranks_per_node}" if self.ranks_per_node else ""
+        return f"{SCRATCH_VARIABLE}={self.scratch_bytes >> 20} {CHECK_VARIABLE}={self.check:d}{node}"

@@ -2,39 +2,30 @@
 
 One rank receives all W operands of an element and adds them, so the result cannot depend on how a message is
 cut. A message goes in chunks that fit the scratch, and each chunk is a generator that yields while its data
-is in flight, so that the next transfer overlaps this chunk's sum.
+is in flight, so that the next transfer overlaps this chunk's sum. A group that spans nodes, or is
+large, goes through `levels.py` instead.
 """
 
 import collections
 import contextlib
 import contextvars
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_det.collectives import scratch
+from megatron_det.collectives import levels, scratch
+from megatron_det.collectives.operands import Grid, Sum, pad, scale
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
-from megatron_det.numerics import fixed_point
 from megatron_det.numerics.ordered_sum import is_narrow, ordered_sum, ordered_sum_around
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # A chunk is received, summed and shared in three steps, and holds its buffers for two or all three of them.
 _RECEIVING, _STAGING = 2, 3
 _WIDE_BYTES = 1 << 20
-
-
-class Grid(NamedTuple):
-    """Multiples of 2**-exponent. Each part of a sum on them leaves its operands' peak in `peaks`."""
-
-    exponent: int
-    peaks: list[Tensor]
-
-    def sum(self, rows: Tensor, out: Tensor) -> None:
-        self.peaks.append(fixed_point.sum_rows(rows, out, self.exponent))
 
 
 _grid = contextvars.ContextVar[Grid | None]("grid", default=None)
@@ -48,13 +39,6 @@ def on_grid(grid: Grid) -> Iterator[None]:
         yield
     finally:
         _grid.reset(token)
-
-
-class Sum(NamedTuple):
-    average: bool = False
-    #: PREMUL_SUM's factor. Each rank scales its own operand, in the operand's dtype.
-    factor: float | Tensor | None = None
-    grid: Grid | None = None
 
 
 def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
@@ -101,10 +85,19 @@ def reduce_scatter(
         all_reduce(transport, whole, how, limit)
         out.copy_(whole.split([len(part) for part in parts])[transport.rank])
         return
+    result = torch.empty_like(out) if _overlaps_misaligned(out, parts) else out
+    scatter = levels.reduce_scatter if len(transport.radices) > 1 else _reduce_scatter_flat
+    scatter(transport, result, parts, longest, how, limit)
+    if result is not out:
+        out.copy_(result)
+
+
+def _reduce_scatter_flat(
+    transport: Transport, out: Tensor, parts: Tensor | list[Tensor], longest: int, how: Sum, limit: int
+) -> None:
     in_place = isinstance(parts, Tensor) and how.factor is None
     buffers = _Buffers(transport, out, limit, longest, staging=0 if in_place and transport.sends_rows else 2)
     in_place = in_place and (transport.sends_rows or longest <= buffers.width)
-    result = torch.empty_like(out) if _overlaps_misaligned(out, parts) else out
 
     def chunk(index: int, start: int) -> Iterator[None]:
         width = min(buffers.width, longest - start)
@@ -114,13 +107,13 @@ def reduce_scatter(
         else:
             sent = buffers.staging(index, width)
             for row, part in zip(sent, parts, strict=True):
-                _pad(row, part[window])
+                pad(row, part[window])
         scale(sent, how)
         rows = buffers.receiving(index, width)
         works = transport.all_to_all(rows, sent)
         yield
         transport.wait(works)
-        own, mine = sent[transport.rank], result[window]
+        own, mine = sent[transport.rank], out[window]
         if len(mine) == width:
             _sum_received(transport, rows, own, mine, how, buffers)
         else:
@@ -129,16 +122,23 @@ def reduce_scatter(
 
     _interleave(chunk(*place) for place in enumerate(range(0, longest, buffers.width)))
     buffers.give_back()
-    if result is not out:
-        out.copy_(result)
+
+
+def takes_one_round(transport: Transport, data: Tensor) -> bool:
+    """Whether an all-reduce of `data` has every rank gather all the operands."""
+    # NCCL's all-gather finds its own route. One that is sent row by row has every rank for a peer.
+    small = data.nbytes * transport.size <= transport.gather_bytes
+    return small and not (transport.sends_rows and len(transport.radices) > 1)
 
 
 def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool) -> None:
     size, count = transport.size, data.numel()
     if not count:
         return
-    if data.nbytes * size <= transport.gather_bytes:
+    if takes_one_round(transport, data):
         _gather_and_sum(transport, data, how, limit, keep)
+    elif len(transport.radices) > 1:
+        levels.all_reduce(transport, data, how, limit, keep, in_place=not staged)
     elif staged or not count % size:
         _exchange_and_sum(transport, data, how, limit, keep, staged)
     elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:
@@ -177,7 +177,7 @@ def _exchange_and_sum(
         width = -(-piece.numel() // size)
         if staged:
             shards = buffers.staging(index, width)
-            scale(_pad(shards.view(-1), piece), how)
+            scale(pad(shards.view(-1), piece), how)
         else:
             shards = piece.view(size, width)
         rows = buffers.receiving(index, width)
@@ -252,19 +252,6 @@ class _Buffers:
     def give_back(self) -> None:
         """Only after success: a failed transfer may still write to the memory."""
         scratch.give_back(self._bytes, self._limit)
-
-
-def _pad(row: Tensor, values: Tensor) -> Tensor:
-    row[: len(values)].copy_(values)
-    if len(values) < len(row):
-        row[len(values) :].zero_()
-    return row
-
-
-def scale(operand: Tensor, how: Sum) -> Tensor:
-    if isinstance(how.factor, Tensor):
-        return operand.mul_(how.factor.reshape(()).to(operand.device))
-    return operand if how.factor is None else operand.mul_(how.factor)
 
 
 def _overlaps_misaligned(out: Tensor, parts: Tensor | list[Tensor]) -> bool:

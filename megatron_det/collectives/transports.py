@@ -5,13 +5,15 @@ has only started the transfer.
 """
 
 import datetime
+import functools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_det.collectives import schedule
 from megatron_det.compat.torch import c10d
 
 Works = Sequence[Any]
@@ -41,6 +43,17 @@ class Transport:
     def __init__(self, native: Any, rank: int, size: int) -> None:
         self.native, self.rank, self.size = native, rank, size
         self.timeout: datetime.timedelta | None = None
+        #: Asked at the first sum, because it may have to wait for the other ranks.
+        self.find_radices: Callable[[], tuple[int, ...]] = lambda: (size,)
+
+    @functools.cached_property
+    def radices(self) -> tuple[int, ...]:
+        """How many ranks exchange at each level of a sum."""
+        return self.find_radices()
+
+    @functools.cached_property
+    def levels(self) -> list[schedule.Level]:
+        return schedule.levels_of(self.rank, self.radices)
 
     def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
         """Start an operation. `signature` is equal on ranks that issued the same one."""
@@ -69,6 +82,21 @@ class Transport:
     def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
         """Send row r of `sent` to rank r, and receive its row for this rank as row r of `received`."""
         return self.start("alltoall_base", received.view(torch.uint8), sent.view(torch.uint8), [], [])
+
+    def exchange(self, level: schedule.Level, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Works:
+        """Swap one vector with each other rank of `level`.
+
+        An all-to-all with empty splits would not do: NCCL connects to a peer even for an empty message.
+        """
+        self.native._start_coalescing()
+        try:
+            for place, peer in enumerate(level.ranks):
+                if place != level.place:
+                    self.native.send([sent[place].view(torch.uint8)], peer, 0)
+                    self.native.recv([received[place].view(torch.uint8)], peer, 0)
+        finally:
+            work = self.native._end_coalescing()
+        return [work]
 
     def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
         """Fill row r of `rows` with rank r's `mine`, which may be this rank's row."""
@@ -106,8 +134,7 @@ class GlooTransport(Transport):
 
     def __init__(self, native: Any, rank: int, size: int) -> None:
         super().__init__(native, rank, size)
-        # Each rank starts with another peer, so that none is everyone's first.
-        self._peers = [(rank + step) % size for step in range(1, size)]
+        self._everyone = schedule.Level(range(size), rank)
         self._tag = 0
 
     def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
@@ -117,10 +144,15 @@ class GlooTransport(Transport):
     def wait(self, works: Works) -> None:
         wait(works, self.timeout)
 
+    def exchange(self, level: schedule.Level, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Works:
+        native, tag, (ranks, place) = self.native, self._tag, level
+        # Each rank starts with another peer, so that none is everyone's first.
+        others = [*range(place + 1, len(ranks)), *range(place)]
+        works = [native.recv([received[other]], ranks[other], tag) for other in reversed(others)]
+        return works + [native.send([sent[other]], ranks[other], tag) for other in others]
+
     def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, own: bool = True) -> Works:
-        native, tag = self.native, self._tag
-        works = [native.recv([outputs[peer]], peer, tag) for peer in reversed(self._peers)]
-        works += [native.send([inputs[peer]], peer, tag) for peer in self._peers]
+        works = self.exchange(self._everyone, outputs, inputs)
         output, mine = outputs[self.rank], inputs[self.rank]
         if own and output.data_ptr() != mine.data_ptr():
             output.view(-1).copy_(mine.view(-1))

@@ -21,13 +21,18 @@ def is_narrow(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4
 
 
+def accumulator_of(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if is_narrow(dtype) else dtype
+
+
 def ordered_sum(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None) -> None:
     """Write the sum of the contiguous matrix `rows` to the vector `out`. `rows` may be overwritten.
 
-    `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row.
+    `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row. If `out` is fp32
+    too, their sum is not rounded.
     """
     if rows.is_cuda and rows.dtype in FUSED_DTYPES:
-        fused = _checked_kernel(rows.device, rows.dtype, len(rows), average)
+        fused = _checked_kernel(rows.device, rows.dtype, out.dtype, len(rows), average)
         if fused is not None:
             fused(rows, out, average=average)
             return
@@ -69,7 +74,7 @@ def ordered_sum_around(
         vectors = [torch.add(a, b, out=spare if a is own else a) for a, b in pairs] + odd
     torch.add(vectors[0], vectors[1], out=out)
     if average:
-        _divide(out, len(rows))
+        divide(out, len(rows))
 
 
 def _ordered_sum_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
@@ -83,10 +88,10 @@ def _ordered_sum_in_place(rows: Tensor, out: Tensor, average: bool) -> None:
     else:
         out.copy_(rows[0])
     if average:
-        _divide(out, count)
+        divide(out, count)
 
 
-def _divide(total: Tensor, count: int) -> None:
+def divide(total: Tensor, count: int) -> None:
     # CUDA turns division by a Python number into multiplication by its rounded reciprocal.
     total.div_(torch.full((), count, dtype=total.dtype, device=total.device))
 
@@ -109,7 +114,7 @@ def same_bits(a: Tensor, b: Tensor) -> Tensor:
 
 @functools.cache
 def _checked_kernel(
-    device: torch.device, dtype: torch.dtype, count: int, average: bool
+    device: torch.device, dtype: torch.dtype, result: torch.dtype, count: int, average: bool
 ) -> Callable[..., None] | None:
     """The Triton kernel, if it builds here and agrees with torch's operations on these rows."""
     try:
@@ -119,7 +124,7 @@ def _checked_kernel(
     rows = revealing_data((count, 1024), dtype, seed=0)
     rows[:, 0], rows[:, 1], rows[0, 2] = -0.0, torch.finfo(dtype).smallest_normal / 4, torch.inf
     rows = rows.to(device)
-    fused, plain = rows.new_empty((2, 1024))
+    fused, plain = rows.new_empty((2, 1024), dtype=result)
     try:
         ordered_sum_with_triton(rows, fused, average=average)
     except Exception as error:  # Triton needs a C compiler and a writable cache, and has many error types.

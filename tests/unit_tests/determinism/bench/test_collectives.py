@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 from megatron_det.cli import main
 
 
-def test_the_benchmark_reports_each_method_with_its_ratio_and_scratch():
+def test_the_benchmark_reports_each_method_with_its_ratio_and_scratch_and_our_bytes_between_nodes():
     command = [
         sys.executable,
         "-m",
@@ -19,9 +20,11 @@ def test_the_benchmark_reports_each_method_with_its_ratio_and_scratch():
         "--samples",
         "1",
     ]
-    report = json.loads(subprocess.run([*command, "--json"], check=True, capture_output=True).stdout)
+    env = {**os.environ, "MEGATRON_DET_RANKS_PER_NODE": "1"}
+    report = json.loads(subprocess.run([*command, "--json"], check=True, capture_output=True, env=env).stdout)
     assert report["ranks"] == 2
     assert [result["operation"] for result in report["results"]] == ["all-reduce", "reduce-scatter"]
+    assert [result["bytes_between_nodes"] for result in report["results"]] == [4 << 20, 2 << 20]
     for result in report["results"]:
         seconds, scratch = result["seconds"], result["scratch_bytes"]
         assert result["ratio"]["fixed-order"] == seconds["fixed-order"] / seconds["native"]

@@ -271,11 +271,14 @@ def run_table(group, device, *, native=False):
     on, failures = On(group, device), {}
     # Whole messages in one round, and chunks of 8 to 32 columns in two.
     chunked = {"scratch": 256 * on.size, "gather": 0}
-    tunings = [{}, chunked, chunked]
+    levelled = not native and on.size > 1 and len(group.communicator.transport.radices) > 1
+    tunings = [{"gather": 0}, {**chunked, "scratch": 1024 * on.size}] if levelled else [{}, chunked, chunked]
     for name, (function, cases) in SUMS.items():
         failures[name] = []
         # Three ranks and GPUs run every case. The other sizes share them out, to keep the suite short.
         variants = range(max(len(cases), 2)) if on.size == 3 or device.type == "cuda" else [on.size]
+        if levelled and device.type != "cuda":  # Neighbouring rows take different cases.
+            variants = [on.size + len(failures)]
         for variant in [0] if native else variants:
             (dtype, reduction), tuning = cases[variant % len(cases)], tunings[variant % len(tunings)]
             if not native:

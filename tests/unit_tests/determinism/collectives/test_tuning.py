@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatron_det.bench.collectives import peak_scratch
 from megatron_det.collectives import scratch
-from megatron_det.collectives.settings import CHECK_VARIABLE, SCRATCH_VARIABLE, Settings
+from megatron_det.collectives.settings import CHECK_VARIABLE, NODE_VARIABLE, SCRATCH_VARIABLE, Settings
 from megatron_det.compat import stack
 from megatron_det.compat.torch.c10d import public
 from megatron_det.errors import InputError
@@ -77,22 +77,22 @@ def test_chunks_buckets_algorithm_and_delays_never_change_a_bit():
         cases.append(case)
 
     draw()
-    assert run_on_ranks(_changed_cases, RANKS, cases) == [[]] * RANKS
+    assert run_on_ranks(_changed_cases, RANKS, cases, env={NODE_VARIABLE: "2"}) == [[]] * RANKS
 
 
 def _peaks():
     groups = [dist.new_group(backend=name) for name in ("det_gloo", "det_gloo")]
     if not stack.gpu_in_use():
         groups.append(dist.new_group(backend=strict.register()))
-    peaks = {}
+    peaks, size = {}, dist.get_world_size()
     for group in groups:
         for dtype in (torch.float32, torch.bfloat16):
-            data, out = torch.zeros(3 * 500_000, dtype=dtype), torch.zeros(500_000, dtype=dtype)
+            data, out = torch.zeros(size * 500_000, dtype=dtype), torch.zeros(500_000, dtype=dtype)
             calls = {
                 "all_reduce": (dist.all_reduce, data[1:], dist.ReduceOp.AVG, group),
                 "reduce": (dist.reduce, data, 0, dist.ReduceOp.SUM, group),
                 "premul": (public("reduce_scatter"), out, data, dist._make_nccl_premul_sum(0.5), group),
-                "list": (dist.reduce_scatter, out, list(data.chunk(3)), dist.ReduceOp.SUM, group),
+                "list": (dist.reduce_scatter, out, list(data.chunk(size)), dist.ReduceOp.SUM, group),
             }
             for name, (call, *args) in calls.items():
                 peaks[group.name(), dtype, name] = peak_scratch(
@@ -103,15 +103,24 @@ def _peaks():
     return peaks, sum(map(len, scratch._idle))
 
 
-def test_scratch_stays_within_the_configured_limit():
-    for peaks, kept in run_on_ranks(_peaks, 3, backend="det_gloo", env={SCRATCH_VARIABLE: "1"}):
+@pytest.mark.parametrize(("ranks", "node"), [(3, "3"), (4, "2")])
+def test_scratch_stays_within_the_configured_limit(ranks, node):
+    env = {SCRATCH_VARIABLE: "1", NODE_VARIABLE: node}
+    for peaks, kept in run_on_ranks(_peaks, ranks, backend="det_gloo", env=env):
         # The few bytes above the limit are scalars and the strict transport's headers.
         assert {case: peak for case, peak in peaks.items() if not 1 << 18 < peak <= (1 << 20) + 256} == {}
         assert 0 < kept <= 1 << 20
 
 
 @pytest.mark.parametrize(
-    ("variable", "value"), [(SCRATCH_VARIABLE, "0"), (SCRATCH_VARIABLE, "64MB"), (CHECK_VARIABLE, "maybe")]
+    ("variable", "value"),
+    [
+        (SCRATCH_VARIABLE, "0"),
+        (SCRATCH_VARIABLE, "64MB"),
+        (CHECK_VARIABLE, "maybe"),
+        (NODE_VARIABLE, "0"),
+        (NODE_VARIABLE, "8x"),
+    ],
 )
 def test_an_unusable_setting_is_named(variable, value, monkeypatch):
     monkeypatch.setenv(variable, value)
@@ -122,4 +131,4 @@ def test_an_unusable_setting_is_named(variable, value, monkeypatch):
 def test_settings_take_the_usual_spellings(monkeypatch):
     monkeypatch.setenv(SCRATCH_VARIABLE, " 8 ")
     monkeypatch.setenv(CHECK_VARIABLE, "True")
-    assert Settings.from_environment() == (8 << 20, True)
+    assert Settings.from_environment() == (8 << 20, True, None)

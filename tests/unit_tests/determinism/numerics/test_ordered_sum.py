@@ -92,6 +92,10 @@ def check_kernel(device, counts, dtypes):
             rows = with_edge_values(count, 1100 if count < 9 else 37, dtype)
             got = summed(rows.to(device), ordered_sum_with_triton, average=average)
             assert raw(got) == raw(expected_sum(rows, average)), (dtype, count, average)
+        if dtype.itemsize == 2:  # Between the levels of a sum, it is not rounded.
+            wide = torch.empty(rows.shape[1], device=device)
+            ordered_sum_with_triton(rows.to(device), wide, average=average)
+            assert raw(wide) == raw(expected_sum(rows.float(), average)), dtype
         rows[0, 0] = torch.nan
         assert summed(rows.to(device), ordered_sum_with_triton, average=average)[0].isnan()
 
@@ -143,10 +147,10 @@ def test_a_kernel_is_used_only_if_it_passes_its_own_check(kernel, complaint, mon
     monkeypatch.setattr("megatron_det.numerics.ordered_sum_triton.ordered_sum_with_triton", on_a_copy)
     check = _checked_kernel.__wrapped__
     if complaint is None:
-        assert check(torch.device("cpu"), torch.bfloat16, 3, False) is on_a_copy
+        assert check(torch.device("cpu"), torch.bfloat16, torch.bfloat16, 3, False) is on_a_copy
     else:
         with pytest.warns(DeterminismWarning, match=complaint):
-            assert check(torch.device("cpu"), torch.bfloat16, 3, False) is None
+            assert check(torch.device("cpu"), torch.bfloat16, torch.bfloat16, 3, False) is None
 
 
 @pytest.mark.gpu
@@ -155,7 +159,7 @@ def test_the_kernel_gives_the_reference_bits_on_a_gpu():
     check_kernel("cuda", [3, 5, 8, 100, 4096], FUSED_DTYPES)
     with warnings.catch_warnings():
         warnings.simplefilter("error", DeterminismWarning)
-        assert _checked_kernel(torch.device("cuda", 0), torch.bfloat16, 5, True) is not None
+        assert _checked_kernel(torch.device("cuda", 0), torch.bfloat16, torch.float32, 5, True)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,37 @@
+"""What a sum does to its operands besides adding them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_det.numerics import fixed_point
+
+
+class Grid(NamedTuple):
+    """Multiples of 2**-exponent. Each part of a sum on them leaves its operands' peak in `peaks`."""
+
+    exponent: int
+    peaks: list[Tensor]
+
+    def sum(self, rows: Tensor, out: Tensor) -> None:
+        self.peaks.append(fixed_point.sum_rows(rows, out, self.exponent))
+
+
+class Sum(NamedTuple):
+    average: bool = False
+    #: PREMUL_SUM's factor. Each rank scales its own operand, in the operand's dtype.
+    factor: float | Tensor | None = None
+    grid: Grid | None = None
+
+
+def pad(row: Tensor, values: Tensor) -> Tensor:
+    row[: len(values)].copy_(values)
+    if len(values) < len(row):
+        row[len(values) :].zero_()
+    return row
+
+
+def scale(operand: Tensor, how: Sum) -> Tensor:
+    if isinstance(how.factor, Tensor):
+        return operand.mul_(how.factor.reshape(()).to(operand.device))
+    return operand if how.factor is None else operand.mul_(how.factor)
