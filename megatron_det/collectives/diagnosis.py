@@ -11,8 +11,8 @@ from torch import Tensor
 from megatron_det.collectives.log import Entry, format_site
 from megatron_det.text import name_ranks
 
-#: What a rank's monitor publishes: `groups` maps a name to its `ranks`, `collectives` count and `entries`;
-#: `now` is where the main thread is; `failure` is the diagnosis that it has already raised, if any.
+#: What a rank's monitor publishes: `groups` maps a name to its `collectives` count and `entries`;
+#: `now` is where the rank is, and what it awaits; `failure` is the diagnosis that it has already raised, if any.
 Report = Mapping[str, Any]
 
 _DIGEST_BYTES, _CALL_BYTES = 16, 512
@@ -65,7 +65,7 @@ def diagnose(
     if late:
         findings.append(
             f"Not arrived: {name_ranks(late)} did not reach this operation, being slow or stuck elsewhere."
-            + _grouped({peer: _whereabouts(answers[peer]) for peer in late})
+            + _grouped({peer: answers[peer]["now"] for peer in late})
         )
     failed = {peer: report["failure"] for peer, report in silent.items() if report and report["failure"]}
     if not findings:
@@ -107,14 +107,6 @@ def _counterpart(log: Mapping[str, Any], rank: int, stuck: Mapping[str, Any]) ->
 
 def _contents(message: Mapping[str, Any]) -> str:
     return message["text"].partition("(")[2].rpartition(",")[0]
-
-
-def _whereabouts(report: Report) -> str:
-    for log in report["groups"].values():
-        for entry in log["entries"]:
-            if not entry["finished"]:
-                return f"now at {report['now']}, awaiting {_located(entry)} with {log['ranks']}"
-    return f"now at {report['now']}"
 
 
 def _located(entry: Mapping[str, Any]) -> str:

@@ -20,7 +20,8 @@ from megatron_det.collectives.work import Done, Several
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError, InputError
 
-#: NCCL's watchdog ends the process. It fires this much later than our timeout, so the diagnosis comes first.
+#: NCCL's watchdog fires this much later than our timeout, and sleeps a minute more before it ends the process.
+#: So the diagnosis comes first.
 WATCHDOG_DELAY = datetime.timedelta(seconds=20)
 
 

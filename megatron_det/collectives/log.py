@@ -100,12 +100,19 @@ class Entry:
 
 
 class Log:
-    """The recent operations of one group on this rank."""
+    """The latest operations of one group on this rank, and every older one that has not finished."""
 
     def __init__(self) -> None:
-        self.entries: collections.deque[Entry] = collections.deque(maxlen=LENGTH)
+        self._latest, self._older = collections.deque[Entry](), collections.deque[Entry]()
+        self._lock = threading.Lock()
         self.collectives = 0
         self._messages: collections.Counter[tuple[str, int | None, int]] = collections.Counter()
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Oldest first. It takes no lock, so that the monitor never waits for the thread that it reports on."""
+        latest = self._latest.copy()
+        return sorted({*latest, *self._older.copy()}, key=lambda entry: (entry.issued, entry.sequence))
 
     def collective(self, call: Call) -> Entry:
         self.collectives += 1
@@ -120,15 +127,28 @@ class Log:
 
     def retract(self, entry: Entry) -> None:
         """Forget the latest operation, which was refused before it started."""
-        self.entries.remove(entry)
+        self._latest.remove(entry)
         if entry.is_collective:
             self.collectives -= 1
         else:
             self._messages[entry.call.name, entry.call.peer, entry.tag] -= 1
 
     def _append(self, entry: Entry) -> Entry:
-        self.entries.append(entry)
+        self._latest.append(entry)
+        if len(self._latest) > LENGTH:
+            with self._lock:
+                self._trim()
         return entry
+
+    def _trim(self) -> None:
+        while len(self._latest) > LENGTH:
+            if not self._latest[0].finished:
+                self._older.append(self._latest[0])
+            self._latest.popleft()
+        # No event may be queried during a capture. Asking about two for each new one empties the backlog.
+        if self._older and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            for _ in range(min(2, len(self._older))):
+                self._older.popleft() if self._older[0].is_finished() else self._older.rotate(-1)
 
 
 def call_site(frame: FrameType | None) -> tuple[str, int] | None:

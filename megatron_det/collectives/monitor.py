@@ -2,16 +2,21 @@
 
 It is what tells a late rank from a dead one. It also notices operations that stall on a GPU, where no caller
 is waiting to raise an error.
+
+One rank reads the logs of a group, and only that group's ranks are asked for theirs. So the store's traffic is
+linear in the ranks.
 """
 
 import atexit
 import datetime
+import itertools
 import json
 import logging
 import os
 import sys
 import threading
 import time
+import zlib
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -24,6 +29,8 @@ from megatron_det.text import name_ranks
 _POLL_SECONDS = 1.0
 #: How long a rank may take to answer before it is called dead.
 _ANSWER_SECONDS = 4.0
+#: What each rank of a group adds to the reader's time, and to the pause between two looks for its verdict.
+_SECONDS_FOR_A_RANK = 0.001
 _QUESTIONS = "megatron_det/questions"
 
 _lock = threading.Lock()
@@ -94,7 +101,7 @@ class _Monitor:
         self.rank = rank
         self.groups: list[Watched] = []
         self.failure: str | None = None
-        self._answered = 0
+        self._asked = 0
         self._store: Any = None
         self._lock, self._stopping = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="megatron_det monitor", daemon=True)
@@ -121,69 +128,92 @@ class _Monitor:
         reachable = True
         while not self._stopping.wait(_POLL_SECONDS):
             try:
-                if reachable and dist.is_initialized() and self.store().add(_QUESTIONS, 0) > self._answered:
-                    self.publish()
+                if reachable and dist.is_initialized():
+                    self._answer()
             except (RuntimeError, ValueError):
                 reachable = False
-            for owner in self.groups:
-                if owner.enqueues and owner.failure is None:
-                    self._look_for_stall(owner)
+            self._look_for_stalls()
 
-    def _look_for_stall(self, owner: Watched) -> None:
-        overdue = time.monotonic() - owner.timeout.total_seconds()
-        for entry in owner.log.entries.copy():
-            if entry.issued < overdue and not entry.is_finished():
+    def _look_for_stalls(self) -> None:
+        """The oldest goes first: the others may only be queued behind it, and NCCL's watchdog is running."""
+        now = time.monotonic()
+        stalled = [
+            (owner, entry)
+            for owner in self.groups
+            if owner.enqueues and owner.failure is None
+            for entry in owner.log.entries
+            if entry.issued < now - owner.timeout.total_seconds() and not entry.is_finished()
+        ]
+        for owner, entry in sorted(stalled, key=lambda pair: pair[1].issued):
+            if owner.failure is None:
                 logging.getLogger("megatron_det").error("%s", owner.fail(entry))
-                return
+
+    def _answer(self) -> None:
+        if (asked := self.store().add(f"megatron_det/asked/{self.rank}", 0)) != self._asked:
+            self._asked = asked
+            self.publish()
 
     def publish(self) -> None:
         with self._lock:
-            self._answered = self.store().add(_QUESTIONS, 0)
+            question = self.store().add(_QUESTIONS, 0)
             main = sys._current_frames().get(threading.main_thread().ident or 0)
-            groups = {
-                owner.name: {
-                    "ranks": name_ranks(owner.ranks),
-                    "collectives": owner.log.collectives,
-                    "entries": [entry.as_json() for entry in owner.log.entries.copy()],
+            now, groups = f"now at {format_site(call_site(main))}", self.groups
+            logs = [(owner, owner.log.collectives, owner.log.entries) for owner in groups]
+            pending = [(e, owner) for owner, _, entries in logs for e in entries if not e.is_finished()]
+            if pending:
+                entry, owner = min(pending, key=lambda pair: pair[0].issued)
+                now += f", awaiting {entry.call} at {format_site(entry.site)} with {name_ranks(owner.ranks)}"
+            values: dict[str, Any] = {
+                f"megatron_det/log/{owner.name}/{self.rank}": {
+                    "collectives": count,
+                    "entries": [entry.as_json() for entry in entries],
                 }
-                for owner in self.groups
+                for owner, count, entries in logs
             }
-            report = {"now": format_site(call_site(main)), "failure": self.failure, "groups": groups}
-            self.store().set(f"megatron_det/report/{self.rank}", json.dumps(report))
-            self.store().set(f"megatron_det/answered/{self.rank}", str(self._answered))
+            report = {"now": now, "failure": self.failure, "groups": [owner.name for owner in groups]}
+            values[f"megatron_det/report/{self.rank}"] = report
+            self.store().multi_set(list(values), [zlib.compress(json.dumps(v).encode()) for v in values.values()])
+            self.store().set(f"megatron_det/answered/{self.rank}", str(question))
 
     def verdict(self, owner: Watched, entry: Entry) -> str:
         """The first rank to fail in a collective reads the logs. The others read its verdict."""
-        store = self.store()
+        store, peer = self.store(), entry.call.peer
         if not entry.is_collective:
-            peer = entry.call.peer
             return self._ask(owner, entry, owner.ranks if peer is None else (self.rank, peer))
         key = f"megatron_det/verdict/{owner.name}/{owner.token}/{entry.sequence}"
-        if store.add(f"{key}/claims", 1) > 1:
-            deadline = time.monotonic() + 2 * _ANSWER_SECONDS
+        # The reader may die too. Each further turn has one reader, not every rank that is left.
+        for turn in itertools.count():
+            if store.add(f"{key}/readers/{turn}", 1) == 1:
+                store.set(key, self._ask(owner, entry, owner.ranks))
+            deadline = time.monotonic() + 2 * _ANSWER_SECONDS + len(owner.ranks) * _SECONDS_FOR_A_RANK
             while not store.check([key]) and time.monotonic() < deadline:
-                self._answer_meanwhile()
+                self._answer()
+                time.sleep(min(_POLL_SECONDS, 0.1 + len(owner.ranks) * _SECONDS_FOR_A_RANK))
             if store.check([key]):
-                return store.get(key).decode()
-        verdict = self._ask(owner, entry, owner.ranks)
-        store.set(key, verdict)
-        return verdict
-
-    def _answer_meanwhile(self) -> None:
-        if self.store().add(_QUESTIONS, 0) > self._answered:
-            self.publish()
-        time.sleep(0.1)
+                break
+        return store.get(key).decode()
 
     def _ask(self, owner: Watched, entry: Entry, ranks: tuple[int, ...]) -> str:
-        store, silent = self.store(), set(ranks)
-        question, deadline = store.add(_QUESTIONS, 1), time.monotonic() + _ANSWER_SECONDS
-        while silent and time.monotonic() < deadline:
-            self._answer_meanwhile()
+        store, silent, overdue = self.store(), set(ranks), False
+        question = store.add(_QUESTIONS, 1)
+        store.multi_set([f"megatron_det/asked/{rank}" for rank in ranks], [str(question)] * len(ranks))
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while silent and not overdue:
+            self._answer()
+            time.sleep(0.1)
+            # A pass over many ranks takes a while. Only one that starts after the deadline is the last.
+            overdue = time.monotonic() > deadline
             silent = {rank for rank in silent if store.add(f"megatron_det/answered/{rank}", 0) < question}
-        reports = {}
-        for rank in ranks:
-            key = f"megatron_det/report/{rank}"
-            reports[rank] = json.loads(store.get(key)) if store.check([key]) else None
-        answers = {rank: report for rank, report in reports.items() if report and rank not in silent}
-        others = {rank: reports[rank] for rank in silent}
+        published = [r for r in ranks if r not in silent or store.check([f"megatron_det/report/{r}"])]
+        reports = self._read("megatron_det/report", published)
+        members = [rank for rank in published if owner.name in reports[rank]["groups"]]
+        logs = self._read(f"megatron_det/log/{owner.name}", members)
+        for rank, report in reports.items():
+            report["groups"] = {owner.name: logs[rank]} if rank in logs else {}
+        answers = {rank: report for rank, report in reports.items() if rank not in silent}
+        others = {rank: reports.get(rank) for rank in silent}
         return diagnosis.diagnose(owner.name, self.rank, entry.as_json(), answers, others)
+
+    def _read(self, prefix: str, ranks: list[int]) -> dict[int, Any]:
+        values = self.store().multi_get([f"{prefix}/{rank}" for rank in ranks]) if ranks else []
+        return {rank: json.loads(zlib.decompress(value)) for rank, value in zip(ranks, values, strict=True)}
