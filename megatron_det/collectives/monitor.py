@@ -172,7 +172,9 @@ class _Monitor:
             }
             report = {"now": now, "failure": self.failure, "groups": [owner.name for owner in groups]}
             values[f"megatron_det/report/{self.rank}"] = report
-            self.store().multi_set(list(values), [zlib.compress(json.dumps(v).encode()) for v in values.values()])
+            self.store().multi_set(
+                list(values), [zlib.compress(json.dumps(v).encode()) for v in values.values()]
+            )
             self.store().set(f"megatron_det/answered/{self.rank}", str(question))
 
     def verdict(self, owner: Watched, entry: Entry) -> str:

@@ -63,10 +63,11 @@ def rounds_for(
     for index in reversed(range(len(radices))):
         shards = math.prod(radices[index + 1 :])
         column = shards * max(radices[index] * (partial_itemsize if index else itemsize), partial_itemsize)
-        rounds = -(-width // max(1, room // column))
-        width = min(width, max(1, room // column), -(-width // rounds // 64) * 64)
+        most = min(columns, max(1, room // column))
+        rounds = -(-width // most)
+        width = min(width, most, -(-width // rounds // 64) * 64)
         widths.insert(0, width)
-        slot = max(slot, column * width, 4 * radices[0])
+        slot = max(slot, column * most, 4 * radices[0])
     return Rounds(tuple(widths), -(-slot // 16) * 16)
 
 

@@ -37,7 +37,7 @@ def test_the_benchmark_reports_each_method_with_its_ratio_and_scratch_and_our_by
         ([], "required"),
         (["nothing"], "collectives"),
         (["collectives", "--sizes", "1KiB,big"], "such as"),
-        (["collectives", "--samples", "0"], "1 or more"),
+        (["collectives", "--samples", "0"], "not in the range"),
     ],
 )
 def test_a_mistake_on_the_command_line_gets_a_message_and_status_2(argv, message, capsys):

@@ -64,7 +64,9 @@ def diagnosed(size):
         each._store, each.groups = store, [group_of(rank, tuple(range(size)))]
     waiting = [each for each in monitors[:-1] if each.rank != 1]
     with ThreadPoolExecutor(size) as pool:
-        asked = [pool.submit(each.verdict, each.groups[0], each.groups[0].log.entries[-1]) for each in waiting]
+        asked = [
+            pool.submit(each.verdict, each.groups[0], each.groups[0].log.entries[-1]) for each in waiting
+        ]
         while not all(future.done() for future in asked):
             monitors[1]._answer()
             monitors[-1]._answer()
