@@ -10,6 +10,7 @@ from megatron_det.errors import InputError
 from megatron_det.guarantee import add_determinism_args
 from megatron_det.invariance import reference
 from megatron_det.invariance.batches import DEFAULT_GRID
+from megatron_det.trace.targets import Target
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -45,6 +46,13 @@ def _rank_list(text: str) -> list[int]:
             raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,4-7")
         ranks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return sorted(ranks)
+
+
+def _target(text: str) -> str:
+    try:
+        return str(Target.parse(text))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _reference_layout(text: str) -> str:
@@ -94,6 +102,8 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     )
     add("--trace-steps", type=_step_span, metavar="A:B", help="trace only steps A to B, both included")
     add("--trace-ranks", type=_rank_list, metavar="LIST", help="trace only these ranks, as in 0,4-7")
+    target: dict[str, Any] = {"type": _target, "metavar": "STEP:MODULE"}
+    add("--trace-operators", **target, help="also trace each operator inside that module, at that step")
     add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
 
 

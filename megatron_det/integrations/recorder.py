@@ -24,7 +24,9 @@ from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
 from megatron_det.records.state import Known, StateDigest
 from megatron_det.records.writer import RecordWriter
+from megatron_det.trace import targets
 from megatron_det.trace.format import TraceWriter
+from megatron_det.trace.operators import Operators
 from megatron_det.trace.tracer import Tracer
 
 
@@ -40,6 +42,7 @@ class Recorder:
         optimizer: Megatron's or torch's. With it, the digest covers master weights and moments too.
         trace: also keep a digest of every module's tensors, from which `diff` finds a difference's origin.
         trace_steps, trace_ranks: trace only these. Either implies `trace`.
+        trace_operators: "STEP:MODULE", to trace that step with each operator inside that module.
         check_replicas: compare the replicas at the multiples of this step number. 0 is never.
             `step` raises `ReplicaDriftError` on every rank if they differ.
         groups: a `ProcessGroupCollection`, or a process group, of the ranks that take part. Default: all.
@@ -63,6 +66,7 @@ class Recorder:
         resumed_from: int | None = None,
         trace_steps: range | None = None,
         trace_ranks: Collection[int] | None = None,
+        trace_operators: str | None = None,
         check_replicas: int = 0,
         grad_scaler: Any = None,
     ) -> None:
@@ -73,6 +77,8 @@ class Recorder:
             type(trace_steps) is range and trace_steps and trace_steps.step == 1
         ):
             raise InputError(f"trace_steps is {trace_steps!r}. Give consecutive steps, as in range(10, 13).")
+        self._looks = [kind(text) for kind, text in ((Operators, trace_operators),) if text is not None]
+        trace_steps = targets.steps_for(self._looks, trace, trace_steps)
         self._traces = trace or trace_steps is not None or trace_ranks is not None
         if self._traces and run_dir is None:
             raise InputError("A trace is kept in the run's folder. Give a run_dir.")
@@ -113,7 +119,9 @@ class Recorder:
                 self._expect(None if self._resumed_from is None else self._resumed_from + 1)
                 if self._writer:
                     self._writer.admit(state)
-            ranks.share("enter")
+            names = [look.target.module for look in self._looks]
+            found = [name for name in names if self._tracer and self._tracer.has(name)]
+            targets.check_found(self._looks, ranks.share("enter", found))
         except BaseException as error:
             self._abandon(type(error))
             raise
@@ -250,10 +258,12 @@ class Recorder:
         writer = TraceWriter(
             self.run_dir.absolute(), trace_id, rank, step_points.place_of(chunks_of(self._model))
         )
-        return Tracer(self._model, self._optimizer, self._state.shards, writer)
+        return Tracer(self._model, self._optimizer, self._state.shards, writer, self._looks)
 
     def _expect(self, step: int | None) -> None:
         """Get ready for the step that will probably come next. None: it could be any."""
+        for look in self._looks:
+            look.is_due = step in (None, look.target.step)
         if self._tracer and (step is None or step in self._trace_steps):
             self._tracer.arm()
         elif self._tracer:

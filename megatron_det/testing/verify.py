@@ -109,7 +109,37 @@ def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Compar
 
     `rerun(suffix, flags)` launches both sides again with those flags, into folders with that suffix. A fault
     that depends on timing may come at another step, so a narrow trace that misses it is followed by a wide one.
+    One more pair of launches then looks for the operator inside the origin's module.
     """
+    return _with_operator(_with_module(comparison, rerun), rerun)
+
+
+def _with_operator(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    origin: Any = comparison.origin
+    if not (comparison.trace and origin and origin.target) or origin.operator:
+        return comparison
+    print(f"Launching both again, to trace the operators of {origin.module or 'the model'}", file=sys.stderr)
+    step = str(origin.step)
+    try:
+        looked = rerun(
+            "-operators", ["--trace-operators", origin.target, "--trace-steps", step, "--exit-interval", step]
+        )
+    except (LaunchFailed, InputError) as failure:
+        comparison.trace.notes.append(
+            f"The operator is unknown: a launch that looked for it failed ({failure})."
+        )
+        return comparison
+    where = f"{looked.a.path} and {looked.b.path}"
+    if not (looked.trace and getattr(looked.origin, "operator", None)):
+        comparison.trace.notes.append(
+            f"No operator differed in a rerun, in {where}: the difference is rare, or looking hides it."
+        )
+        return comparison
+    looked.trace.notes.append(f"The traces are from a rerun, in {where}.")
+    return dataclasses.replace(comparison, trace=looked.trace)
+
+
+def _with_module(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
     if not comparison.first or (comparison.origin and comparison.origin.step <= comparison.first.step):
         return comparison
     first, last = comparison.steps_to_trace()

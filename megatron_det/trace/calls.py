@@ -95,6 +95,13 @@ class Calls:
         self._checksum_rngs, self._rng_checksums = RngChecksums(), 0
         self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
 
+    @property
+    def microbatch(self) -> int | None:
+        """That of the call under way. None if the call is not traced."""
+        if not self._stack or not module_calls.tensors_are_readable():
+            return None
+        return self.backward_microbatch if module_calls.in_backward() else self._microbatch
+
     def end_step(self) -> None:
         self._counts.clear()
         self._seen.clear()
@@ -213,6 +220,12 @@ class Calls:
 
 def _first_hook(tensor: Tensor) -> Any:
     return next(iter(module_calls.gradient_hooks(tensor).values()), None)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: Named = []
+    _gather([("", value)], found)
+    return [tensor for _, tensor in found]
 
 
 def _gather(values: Iterable[tuple[str, Any]], found: Named, depth: int = 0) -> None:

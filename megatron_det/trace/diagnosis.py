@@ -12,6 +12,7 @@ from megatron_det.records.steps import describe_steps
 from megatron_det.text import name_ranks
 from megatron_det.trace import spread
 from megatron_det.trace.matching import Columns, Match, Side, match
+from megatron_det.trace.operator_search import with_operator
 from megatron_det.trace.origin import Context, Origin, explain
 from megatron_det.trace.reader import LaunchTrace, RankTrace, RunTrace, Vocabulary
 from megatron_det.trace.search import first_differences
@@ -145,7 +146,7 @@ class Diagnosis:
                     guarantee=str(launch.get("guarantee")),
                     on_cpu=_is_on_cpu(launch),
                 )
-                return explain(found, findings, context)
+                return with_operator(explain(found, findings, context), found, findings[0])
         return None
 
 

@@ -72,7 +72,7 @@ class TraceWriter:
     """Appends one frame for each step. The file is created with the first."""
 
     def __init__(self, run_dir: Path, launch_id: str, rank: int, place: dict[str, Any]) -> None:
-        self._path = file_of(run_dir, launch_id, rank)
+        self.path = file_of(run_dir, launch_id, rank)
         self._header = {"format_version": FORMAT_VERSION, "id": launch_id, "rank": rank, "place": place}
         self._file: BinaryIO | None = None
         self._stated = 0
@@ -84,8 +84,8 @@ class TraceWriter:
         data = events.tobytes()
         try:
             if self._file is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._file = self._path.open("xb")
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self.path.open("xb")
                 self._file.write(MAGIC + json.dumps(self._header).encode() + b"\n")
             self._file.write(
                 FRAME.pack(step, len(metadata), zlib.crc32(metadata), len(events), zlib.crc32(data))
@@ -94,7 +94,7 @@ class TraceWriter:
             self._file.flush()
         except OSError as error:
             raise InputError(
-                f"cannot write the trace {self._path}: {error.strerror}. Choose a --run-dir with free space "
+                f"cannot write the trace {self.path}: {error.strerror}. Choose a --run-dir with free space "
                 "that every traced rank can write, or narrow the trace with --trace-steps and --trace-ranks."
             ) from None
         self._stated = len(labels)
@@ -105,6 +105,6 @@ class TraceWriter:
         with contextlib.suppress(OSError):  # `append` has reported it; or other ranks still have files here
             self._file.close()
             if discard:
-                self._path.unlink()
-                self._path.parent.rmdir()
-                self._path.parent.parent.rmdir()
+                self.path.unlink()
+                self.path.parent.rmdir()
+                self.path.parent.parent.rmdir()

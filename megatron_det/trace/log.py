@@ -33,6 +33,9 @@ class EventLog:
         self._only_if_changed: list[tuple[int, int]] = []
         self._known = [0]
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def number(self, label: Label) -> int:
         with self.lock:
             if label not in self._numbers:

@@ -41,6 +41,7 @@ _PHASES = {
     Kind.END: "optimizer",
 }
 _ENTRY = (Kind.CALL, Kind.DATA, Kind.INPUT)
+_OUTSIDE_CALLS = (Kind.HOOKED_GRADIENT, Kind.LOCAL_GRADIENT)
 _BACKWARD = re.compile("back|bwd|grad", re.IGNORECASE)
 _LISTED = 3
 
@@ -61,16 +62,25 @@ class Origin:
     evidence: list[str]
     advice: list[str]
     kernels: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    """The manifest's entries for the module."""
+    """The manifest's entries for the operator, or until that is known, for the module."""
+    operator: str | None = None
+    """For a kernel outside torch's dispatcher, the function that called it."""
+    location: str | None = None
+    apart: dict[str, Any] | None = None
+    """How far apart the operator's outputs are."""
+    target: str | None = None
+    """The value for --trace-operators and --capture. None if the cause is not inside a module's call."""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def lines(self) -> list[str]:
         microbatch = "" if self.microbatch is None else f", microbatch {self.microbatch}"
+        operator = f"  Operator: {self.operator}{f', at {self.location}' if self.location else ''}"
         return [
             f"Origin: step {self.step}, rank {self.rank}, {_name(self.module)}, {self.phase}{microbatch}.",
             f"  Cause: {_TITLES[self.cause]}. {self.summary}",
+            *([operator] if self.operator else []),
             *(f"  {line}" for line in self.evidence),
             *(f"  Try: {line}" for line in self.advice),
         ]
@@ -160,7 +170,9 @@ def explain(found: Match, findings: list[Finding], context: Context) -> Origin:
         reading.phase or phase,
         first.side.global_microbatch(first.index),
     )
-    return Origin(*where, reading.cause, reading.summary, evidence, advice, kernels)
+    is_in_a_call = reading.cause in ("kernel", "random") and label.kind not in _OUTSIDE_CALLS
+    target = f"{found.step}:{reading.module}" if is_in_a_call else None
+    return Origin(*where, reading.cause, reading.summary, evidence, advice, kernels, target=target)
 
 
 def _read_state(label: Label, found: Match, context: Context) -> _Reading:
@@ -289,7 +301,7 @@ def _read_backward(first: Finding, found: Match) -> _Reading:
     # The gradient of a tensor is the sum over all the modules that took it.
     takers, index, stop = [], first.index, side.span(side.file_number(first.index)).stop
     while index < stop and side.digest[index] == side.digest[first.index]:
-        if (each := side.label_of(index)).kind == Kind.INPUT_GRADIENT and not _is_inside(module, each.module):
+        if (each := side.label_of(index)).kind == Kind.INPUT_GRADIENT and not is_inside(module, each.module):
             takers.append(each.module)
         index += 1
     if not takers:
@@ -297,14 +309,14 @@ def _read_backward(first: Finding, found: Match) -> _Reading:
             module, "kernel", f"Its output's gradient is equal, and that of its {label.item} is not."
         )
     parent = module
-    while not all(_is_inside(taker, parent) for taker in takers):
+    while not all(is_inside(taker, parent) for taker in takers):
         parent = _caller(parent, side)
     return _Reading(
         parent, "kernel", f"The gradient of a tensor that {module} and {takers[0]} both take differs."
     )
 
 
-def _is_inside(module: str, outer: str) -> bool:
+def is_inside(module: str, outer: str) -> bool:
     return not outer or f"{module}.".startswith(f"{outer}.")
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,13 +26,21 @@ from megatron_det.text import name_ranks
 from megatron_det.trace.calls import Calls, Site
 from megatron_det.trace.format import Kind, Label, TraceWriter
 from megatron_det.trace.log import NO_MICROBATCH, EventLog
+from megatron_det.trace.targets import Look
 
 
 class Tracer:
     """Between `arm` and `disarm` it watches the model. At other times nothing of it is on the model."""
 
-    def __init__(self, model: Model, optimizer: Any, shards: list[Shard], writer: TraceWriter) -> None:
-        self.writer = writer
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Any,
+        shards: list[Shard],
+        writer: TraceWriter,
+        looks: Sequence[Look] = (),
+    ) -> None:
+        self.writer, self.looks = writer, looks
         self._log = log = EventLog()
         # Tensor-parallel shards of one rank take turns in the middle of their calls.
         self._calls = collections.defaultdict[int | None, Calls](lambda: Calls(log, self._begin))
@@ -65,6 +74,9 @@ class Tracer:
             if shard.of.parameter.requires_grad and not step_points.is_fully_sharded(shard)
         ]
 
+    def has(self, module: str) -> bool:
+        return module in self._names.values()
+
     def arm(self) -> None:
         if self._armed:
             return
@@ -73,6 +85,9 @@ class Tracer:
         self._armed.enter_context(observe(self._collectives))
         compiled = {k: v for chunk in self._chunks for k, v in module_calls.compiled_wrappers(chunk).items()}
         for site in self._sites:
+            for look in (each for each in self.looks if each.target.module == self._names[site.module]):
+                inner = functools.partial(look.if_due, site, self._calls[site.tp_rank])
+                patches.keep(module_calls.Surrounded(compiled.get(site.module, site.module), inner))
             around = functools.partial(self._calls[site.tp_rank].around, site)
             patches.keep(module_calls.Surrounded(compiled.get(site.module, site.module), around))
         for found in self._with_hooks:
@@ -105,6 +120,8 @@ class Tracer:
         self._carried = dict(zip(taken, events["digest"][len(events) - len(taken) :].tolist(), strict=True))
         if keep:
             self.writer.append(step, self._log.labels, events, patterns)
+        for look in self.looks:
+            look.end_step(self.writer.path if keep and step == look.target.step else None)
         return self._carried
 
     def _begin(self) -> None:

@@ -84,8 +84,9 @@ def verified(monkeypatch, tmp_path, capsys):
     ],
 )
 def test_verify_traces_the_steps_that_matter_and_gives_the_origin(verified, fault_steps, flags, traced, step):
-    status, report, launches = verified(fault_steps, *flags.split())
-    assert (status, launches) == (1, traced)
+    status, report, launches = verified([*fault_steps, step], *flags.split())
+    assert (status, launches) == (1, [*traced, (step, step)])
+    assert report["origin"]["operator"] == "aten.bernoulli_"
     assert (report["origin"]["step"], report["origin"]["module"]) == (step, "blocks.0.dropout")
 
 
@@ -93,6 +94,12 @@ def test_verify_still_fails_when_the_difference_does_not_come_again(verified):
     status, report, _ = verified([3, None, None])
     assert (status, report["verdict"], report["origin"]) == (1, "differs", None)
     assert "did not come again" in report["trace"]["notes"][-1]
+
+
+def test_verify_keeps_the_module_when_the_operator_does_not_differ_again(verified):
+    status, report, _ = verified([3, 3, None])
+    assert (status, report["origin"]["module"], report["origin"]["operator"]) == (1, "blocks.0.dropout", None)
+    assert "No operator differed" in report["trace"]["notes"][-1]
 
 
 def test_verify_does_not_rerun_what_is_identical(verified):
