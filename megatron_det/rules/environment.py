@@ -32,7 +32,7 @@ def _check(rule: Rule, entry: Entry | None, context: Context) -> Finding:
     elif rule.default is not None and rule.default_where(context.machine):
         value, source, export = rule.default, "default", True
     else:
-        return Finding(name, None, "unset")
+        return Finding(name, None, "unset", *(rule.if_unset(context) or (Verdict.OK, "")))
 
     verdict, text = rule.objection(value, context) or (Verdict.OK, "")
     unseen = export and not (entry and entry.as_written) and verdict is not Verdict.REFUSED

@@ -1,6 +1,9 @@
 """NCCL's grammar for NCCL_ALGO and NCCL_PROTO (2.24 and later), and which algorithms repeat."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules.machine import Machine
@@ -20,6 +23,13 @@ _IMPLEMENTED = {
 _SUMS = ("Reduce", "ReduceScatter", "AllReduce")
 _REPEATABLE = {"Ring", "CollNetDirect", "CollNetChain"}
 _HOPPER = "sm_90"
+LIBRARY_FOLDERS = (
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/local/lib",
+)
 
 
 class GrammarError(ValueError):
@@ -32,11 +42,13 @@ class Choice:
 
     allowed: frozenset[str]
     listed: bool = False
+    #: Whether any entry applies to the function.
+    given: bool = True
 
 
 def parse(value: str, names: tuple[str, ...]) -> dict[str, Choice]:
     """Each function's choice under `[function:][^]name,name;...`, split as NCCL's `strtok` splits it."""
-    choices = dict.fromkeys(FUNCTIONS, Choice(frozenset(names)))
+    choices = dict.fromkeys(FUNCTIONS, Choice(frozenset(names), given=False))
     for position, entry in enumerate(value.split(";")):
         if not entry:
             continue
@@ -105,6 +117,29 @@ def judge_protocols(value: str) -> Objection | None:
     if stranded := ", ".join(function for function in FUNCTIONS if not choices[function].allowed):
         return refuse(f"NCCL has no protocol left for {stranded}. Unset it, or set NCCL_PROTO=Simple.")
     return None
+
+
+def judge_ll128(value: str) -> Objection | None:
+    """NCCL uses LL128 only where the hardware is safe for it, unless a list allows it."""
+    if any(choice.given and "LL128" in choice.allowed for choice in parse(value, PROTOCOLS).values()):
+        return warn(
+            "it forces LL128 on, also on hardware where NCCL would not use it because it can corrupt data. "
+            "Unset it, or exclude LL128 too, as in NCCL_PROTO=Simple."
+        )
+    return None
+
+
+def judge_default_tuner(env: Mapping[str, str], guarantee: Guarantee, machine: Machine) -> Objection | None:
+    """Without NCCL_TUNER_PLUGIN, the library still loads a tuner of the default name."""
+    name = "librccl-tuner.so" if machine.rocm else "libnccl-tuner.so"
+    folders = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *LIBRARY_FOLDERS]
+    found = next((path for folder in folders if os.path.exists(path := Path(folder, name))), None)
+    if found is None or guarantee >= Guarantee.COLLECTIVES:
+        return None
+    return warn(
+        f"{found} is loaded by default, and can choose a summation order despite NCCL_ALGO. "
+        "Set NCCL_TUNER_PLUGIN=none or pass --deterministic-collectives."
+    )
 
 
 def _join(algorithms: set[str]) -> str:

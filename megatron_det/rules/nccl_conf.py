@@ -1,5 +1,7 @@
 """The files from which NCCL and RCCL take the variables that the environment does not set."""
 
+import os
+import pwd
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +30,17 @@ def conf_paths(env: Mapping[str, str], *, rocm: bool) -> list[Path]:
     name = "rccl.conf" if rocm else "nccl.conf"
     if env.get("NCCL_CONF_FILE"):
         return [Path(env["NCCL_CONF_FILE"]), SYSTEM_FOLDER / name]
-    return [*([Path(f"{env['HOME']}/.{name}")] if "HOME" in env else []), SYSTEM_FOLDER / name]
+    # RCCL, and NCCL up to 2.29, look in the account's home folder. Later NCCL looks in $HOME. Both are checked.
+    homes = [home for home in (env.get("HOME"), account_home()) if home is not None]
+    paths = [Path(f"{home}/.{name}") for home in (reversed(homes) if rocm else homes)]
+    return [*dict.fromkeys(paths), SYSTEM_FOLDER / name]
+
+
+def account_home() -> str | None:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:  # A container may run under a user id that has no account.
+        return None
 
 
 def read_conf(env: Mapping[str, str], *, rocm: bool) -> tuple[dict[str, Entry], list[Finding]]:
@@ -50,7 +62,10 @@ def read_conf(env: Mapping[str, str], *, rocm: bool) -> tuple[dict[str, Entry], 
             if not equals or not (match := _SHELL_STYLE.fullmatch(key)):
                 continue
             if match[1] == key:
-                entries.setdefault(key, Entry(value, path, line.encode() in raw_lines))
+                first = entries.setdefault(key, Entry(value, path, line.encode() in raw_lines))
+                if first.value != value and first.path != path and path.parent != SYSTEM_FOLDER:
+                    text = f"{first.path} sets {first.value}, and NCCL's version decides which is read. Keep one."
+                    skipped.append(Finding(key, value, f"{path}:{number}", Verdict.WARNING, text))
             else:
                 text = f"NCCL skips this line. Write {match[1]}={value.strip()}, with no spaces or `export`."
                 skipped.append(Finding(match[1], value.strip(), f"{path}:{number}", Verdict.WARNING, text))

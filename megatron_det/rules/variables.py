@@ -34,6 +34,8 @@ class Rule:
     reason: str
     pattern: str = ""
     judge: Callable[[str, Context], Objection | None] | None = None
+    # For a variable that has no default here, and whose library's own default may be unsafe.
+    if_unset: Callable[[Context], Objection | None] = lambda context: None
     default: str | None = None
     default_where: Callable[[Machine], bool] = lambda machine: True
     default_note: str = ""
@@ -133,9 +135,38 @@ RULES = (
     ),
     Rule(
         "NCCL_TUNER_PLUGIN",
-        "`none`; others with a warning",
+        "`none`; others with a warning; unset with one where a default tuner is installed",
         "A tuner can choose an algorithm despite `NCCL_ALGO`.",
         judge=_overrides_algorithm(off=("", "none")),
+        if_unset=lambda context: nccl.judge_default_tuner(*context),
+    ),
+    Rule(
+        "RCCL_OVERRIDE_ALGO",
+        "`Ring`",
+        "On ROCm it takes the place of `NCCL_ALGO`.",
+        judge=lambda value, context: rocm.judge_algorithm_override(value, context.guarantee, context.machine),
+    ),
+    Rule(
+        "RCCL_OVERRIDE_PROTO",
+        "what `NCCL_PROTO` accepts on gfx1200 and gfx1201; anything elsewhere",
+        "On ROCm it takes the place of `NCCL_PROTO`.",
+        judge=lambda value, context: rocm.judge_protocol_override(value, context.machine),
+    ),
+    Rule(
+        "RCCL_MSCCL_ENABLE",
+        "`0`; others with a warning; unset with one on gfx942",
+        "MSCCL's algorithms do not follow `NCCL_ALGO`.",
+        judge=_overrides_algorithm(off=("0",)),
+        if_unset=lambda context: rocm.judge_default_msccl(context.guarantee, context.machine),
+    ),
+    *(
+        Rule(
+            name,
+            "`0`; others with a warning",
+            "It can switch on algorithms that do not follow `NCCL_ALGO`.",
+            judge=_overrides_algorithm(off=("", "0")),
+        )
+        for name in ("RCCL_MSCCL_FORCE_ENABLE", "RCCL_MSCCLPP_ENABLE")
     ),
     Rule(
         "NCCL_SYM_NOWIN_ENABLE",

@@ -6,7 +6,7 @@ import pytest
 from megatron_det import determinism
 from megatron_det.compat import probes, stack, started
 from megatron_det.guarantee import Guarantee
-from megatron_det.rules import nccl_conf
+from megatron_det.rules import nccl, nccl_conf
 from megatron_det.rules.variables import OBSERVED, RULES
 
 
@@ -16,6 +16,8 @@ def system_folder(tmp_path, monkeypatch):
     folder = tmp_path / "etc"
     folder.mkdir()
     monkeypatch.setattr(nccl_conf, "SYSTEM_FOLDER", folder)
+    monkeypatch.setattr(nccl_conf, "account_home", lambda: None)
+    monkeypatch.setattr(nccl, "LIBRARY_FOLDERS", ())
     monkeypatch.setattr(probes, "cuda_chips", lambda: ())
     monkeypatch.setattr(probes, "torch_is_rocm", lambda: False)
     monkeypatch.setattr(determinism, "_enabled", Guarantee.NONE)

@@ -37,7 +37,7 @@ def test_an_empty_environment_gets_the_defaults_once():
     "env",
     [
         {"NCCL_ALGO": "ring"},
-        {"NCCL_PROTO": "^LL128;allreduce:LL128"},
+        {"NCCL_PROTO": "^LL128;allreduce:LL"},
         {"CUBLAS_WORKSPACE_CONFIG": ":16:8"},
         {"MAMBA_DETERMINISTIC": "1", "CAUSAL_CONV1D_DETERMINISTIC": ""},
         {"TRITON_CACHE_AUTOTUNING": "0"},
@@ -189,7 +189,7 @@ class TestRocm:
     )
     def test_simple_is_the_default_on_one_node_of_gfx12_alone(self, install, targets, env, expected):
         install(*targets)
-        result = applied(**env)
+        result = applied(**env, RCCL_MSCCL_ENABLE="0")
         assert result.get("NCCL_PROTO") == expected
         assert result["ROCBLAS_DEFAULT_ATOMICS_MODE"] == "0"
 

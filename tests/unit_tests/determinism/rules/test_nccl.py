@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_det.guarantee import Guarantee
-from megatron_det.rules import nccl
+from megatron_det.rules import nccl, nccl_conf
+from megatron_det.rules.environment import check_environment
 from megatron_det.rules.machine import Machine
 
 PAGE = Path(__file__).parents[4] / "docs" / "environment.md"
@@ -104,3 +105,52 @@ def test_an_exclusion_passes_silently_exactly_when_it_leaves_ring_and_nothing_un
 @given(st.text("RingTree,;:^ allreduce"))
 def test_any_text_gets_a_verdict(value):
     assert verdict(value) in ("ok", "warning", "refused")
+
+
+NVIDIA, MI300, RDNA4 = Machine(("sm_90",)), Machine(("gfx942",), rocm=True), Machine(("gfx1201",), rocm=True)
+
+
+def found(name, env, machine=NVIDIA, guarantee=Guarantee.MODE):
+    return [each for each in check_environment(env, guarantee, machine) if each.name == name]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "machine", "mode", "collectives"),
+    [
+        ("NCCL_PROTO", "^LL", NVIDIA, "warning", "warning"),
+        ("NCCL_PROTO", "Simple;allreduce:ll128", NVIDIA, "warning", "warning"),
+        ("NCCL_PROTO", "allreduce:Simple", NVIDIA, "ok", "ok"),
+        ("NCCL_PROTO", "", NVIDIA, "ok", "ok"),
+        ("RCCL_OVERRIDE_ALGO", "TREE", MI300, "refused", "ok"),
+        ("RCCL_OVERRIDE_ALGO", "RING", MI300, "ok", "ok"),
+        ("RCCL_OVERRIDE_ALGO", "TREE", NVIDIA, "ok", "ok"),
+        ("RCCL_OVERRIDE_PROTO", "LL128", RDNA4, "refused", "refused"),
+        ("RCCL_OVERRIDE_PROTO", "LL", RDNA4, "warning", "warning"),
+        ("RCCL_OVERRIDE_PROTO", "LL", MI300, "ok", "ok"),
+        ("RCCL_MSCCL_ENABLE", None, MI300, "warning", "ok"),
+        ("RCCL_MSCCL_ENABLE", None, RDNA4, "ok", "ok"),
+        ("RCCL_MSCCL_ENABLE", "0", MI300, "ok", "ok"),
+        ("RCCL_MSCCLPP_ENABLE", "1", MI300, "warning", "ok"),
+    ],
+)
+def test_what_overrides_the_librarys_own_choice_is_judged(name, value, machine, mode, collectives):
+    env = {} if value is None else {name: value}
+    guarantees = Guarantee.MODE, Guarantee.COLLECTIVES
+    assert [found(name, env, machine, level)[0].verdict for level in guarantees] == [mode, collectives]
+
+
+def test_a_tuner_that_is_loaded_by_default_gets_a_warning(tmp_path):
+    name, env = "NCCL_TUNER_PLUGIN", {"LD_LIBRARY_PATH": f":{tmp_path}"}
+    assert found(name, env)[0].verdict == "ok"
+    (tmp_path / "libnccl-tuner.so").touch()
+    assert f"{tmp_path}/libnccl-tuner.so is loaded" in str(found(name, env)[0])
+    assert found(name, {**env, name: "none"})[0].verdict == "ok"
+
+
+def test_the_conf_file_in_the_accounts_home_is_checked_when_home_points_elsewhere(tmp_path, monkeypatch):
+    (account := tmp_path / "account").mkdir()
+    monkeypatch.setattr(nccl_conf, "account_home", lambda: str(account))
+    (account / ".nccl.conf").write_text("NCCL_ALGO=Ring,Tree\n")
+    assert [each.verdict for each in found("NCCL_ALGO", {"HOME": str(tmp_path)})] == ["refused"]
+    (tmp_path / ".nccl.conf").write_text("NCCL_ALGO=Ring\n")
+    assert [each.verdict for each in found("NCCL_ALGO", {"HOME": str(tmp_path)})] == ["ok", "warning"]
