@@ -13,7 +13,7 @@ from megatron_det.collectives.engines import Engine, StreamEngine, ThreadEngine
 from megatron_det.collectives.group import WATCHDOG_DELAY, FixedOrderGroup, is_fixed_order
 from megatron_det.collectives.transports import GlooTransport, Transport
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import c10d
+from megatron_det.compat.torch import backend_names, c10d
 
 patches = Patches()
 
@@ -26,6 +26,8 @@ def register_backends() -> None:
     if not patches:
         c10d.group_batched_p2p(patches, is_fixed_order)
         c10d.route_all_gather_out(patches, is_fixed_order)
+        backend_names.accept_monitored_barrier(patches, is_fixed_order)
+        backend_names.replace_megatrons_native_groups(patches, is_fixed_order)
 
 
 def register_stream_backend(name: str, devices: tuple[str, ...], new_native: Callable[..., Any]) -> None:

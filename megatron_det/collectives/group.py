@@ -37,6 +37,8 @@ class _Capabilities:
     def name(self) -> str:
         return self.backend
 
+    _get_backend_name = name
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"{self.backend} does not offer the native backend's {name!r}: it would bypass the fixed order. "

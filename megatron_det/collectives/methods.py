@@ -1,6 +1,7 @@
 """The collective methods of a process group, under each name and overload that torch has had for them."""
 
 import datetime
+import time
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from megatron_det.collectives.arguments import Options, describe, listed, nested
 from megatron_det.collectives.communicator import Body, Communicator
 from megatron_det.collectives.log import Call
 from megatron_det.collectives.transports import Transport, wait
-from megatron_det.collectives.work import Done, NativeWork
+from megatron_det.collectives.work import CollectiveError, Done, NativeWork
 from megatron_det.errors import InputError
 
 Tensors = Tensor | list[Tensor]
@@ -211,8 +212,16 @@ class Collectives:
     def monitored_barrier(
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every barrier here names all the ranks that did not arrive."""
-        self.barrier(timeout).wait()
+        """Names all the ranks that did not arrive. The time counts from now, also behind a pending sum."""
+        owner = self.communicator
+        deadline = time.monotonic() + (owner.timeout if timeout is None else timeout).total_seconds()
+        work = self.barrier(None if owner.enqueues else timeout)
+        entry = next(entry for entry in reversed(owner.log.entries) if entry.is_collective)
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                raise CollectiveError(owner.fail(entry))
+            time.sleep(0.001)
+        work.wait()
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced

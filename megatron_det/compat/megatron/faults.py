@@ -25,6 +25,7 @@ def install(patches: Patches) -> None:
     _wait_for_fsdp_on_gloo(patches)
     _skip_lone_reduction(patches)
     _name_a_class_for_fsdp(patches)
+    _find_stragglers_on_the_gpu(patches)
 
 
 def start_adam_state(optimizer: Any) -> None:
@@ -198,6 +199,21 @@ def _name_a_class_for_fsdp(patches: Patches) -> None:
     adapter = sys.modules.get("megatron.core.distributed.fsdp.mcore_fsdp_adapter")
     if not isinstance(getattr(adapter, "TELinear", object), type):
         patches.set(adapter, "TELinear", type("TELinear", (), {}))
+
+
+def _find_stragglers_on_the_gpu(patches: Patches) -> None:
+    """`--log-straggler` (0.16 to 0.21) broadcasts a host tensor unless the backend is named exactly nccl."""
+    from megatron.core.utils import StragglerDetector
+
+    configure = StragglerDetector.configure
+
+    @functools.wraps(configure)
+    def on_our_backend(self: Any, *args: Any, **kwargs: Any) -> None:
+        configure(self, *args, **kwargs)
+        if dist.is_initialized() and dist.get_backend() == "det_nccl":
+            self.dev = torch.cuda.current_device()
+
+    patches.set(StragglerDetector, "configure", on_our_backend)
 
 
 def fsdp_buffers() -> Any:

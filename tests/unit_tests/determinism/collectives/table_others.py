@@ -111,6 +111,7 @@ def objects_and_barriers(on):
     dist.gather_object(on.rank, gathered if on.rank == 0 else None, group=on.group, group_dst=0)
     dist.scatter_object_list(scattered, list(range(on.size)), group=on.group, group_src=0)
     dist.barrier(on.group, async_op=True).wait()
+    dist.monitored_barrier(on.group)
     got = [*map(len, everyone), one[0]["from"], *scattered, *(gathered if on.rank == 0 else range(on.size))]
     return [(torch.tensor(got), torch.tensor([*range(on.size), on.last, on.rank, *range(on.size)]))]
 

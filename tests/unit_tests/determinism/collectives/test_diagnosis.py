@@ -76,6 +76,25 @@ def late_to_send():
     return scenario(body)
 
 
+def monitored_behind_a_sum():
+    """Rank 3 stays away until the others have given up, which the sum's own timeout would never let them."""
+
+    def body(group, rank):
+        group.set_timeout(datetime.timedelta(minutes=5))
+        dist.monitored_barrier(group, datetime.timedelta(minutes=1))
+        if rank == 3:
+            stuck_elsewhere("monitored")
+        work = dist.all_reduce(torch.ones(4), group=group, async_op=True)
+        try:
+            if rank < 3:
+                dist.monitored_barrier(group, TIMEOUT)
+        finally:
+            release("monitored")
+            work.wait()
+
+    return scenario(body)
+
+
 def issue_differently(group, rank):
     if rank == 1:
         dist.broadcast(torch.ones(4), 1, group)
@@ -157,7 +176,16 @@ def _run(scenarios):
 
 @pytest.fixture(scope="module")
 def results():
-    scenarios = [checked, late, late_to_send, mismatched, under_ddp, stalled_on_a_stream, settings_differ]
+    scenarios = [
+        checked,
+        late,
+        late_to_send,
+        monitored_behind_a_sum,
+        mismatched,
+        under_ddp,
+        stalled_on_a_stream,
+        settings_differ,
+    ]
     return by_scenario(run_on_ranks(_run, 4, scenarios, timeout=60))
 
 
@@ -173,6 +201,11 @@ def test_a_late_rank_is_named_with_where_it_is_also_to_itself(results):
         )
         assert "Not arrived: rank 3 " in error and "Died" not in error and "Mismatch" not in error
         assert any(f"rank 3: now at {line_of(stuck_elsewhere, line)}" in error for line in (2, 3))
+
+
+def test_a_monitored_barrier_keeps_its_timeout_behind_a_pending_sum(results):
+    for error in results["monitored_behind_a_sum"][1:3]:
+        assert "barrier()" in error and "Not arrived: rank 3 " in error
 
 
 def test_a_receive_names_the_rank_that_has_not_sent(results):

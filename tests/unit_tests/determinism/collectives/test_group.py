@@ -198,6 +198,19 @@ def meshes_and_groups_of_one():
     return added, is_fixed_order(mesh.get_group("outer")), raw(x)
 
 
+def asked_for_by_name():
+    def as_megatron(call):
+        return eval(call, {"__name__": "megatron.core.parallel_state", "dist": dist})
+
+    groups = [
+        as_megatron("dist.new_group([0, 1, 2], None, 'nccl')"),
+        as_megatron("dist.new_subgroups_by_enumeration([[0, 1, 2]], backend='nccl')[0]"),
+        as_megatron("dist.new_group(backend='gloo')"),
+    ]
+    name = groups[0]._get_backend(torch.device("cpu"))._get_backend_name()
+    return list(map(is_fixed_order, groups)), name, error_of(as_megatron, "dist.new_group(backend='ucc')")
+
+
 def soak():
     """2,000 mixed operations on two groups. An inherited method deadlocks within about 130."""
     choices, groups, pending = random.Random(0), [dist.group.WORLD, dist.new_group()], []
@@ -260,6 +273,7 @@ SCENARIOS = [
     order_checked,
     observed,
     meshes_and_groups_of_one,
+    asked_for_by_name,
     soak,
     initialised_again,
 ]
@@ -328,6 +342,11 @@ def test_an_observer_sees_inputs_before_and_outputs_after_with_global_ranks(resu
 
 def test_groups_of_one_start_no_thread_and_a_device_mesh_inherits_the_backend(results):
     assert results["meshes_and_groups_of_one"] == [(0, True, SUM)] * RANKS
+
+
+def test_a_native_group_that_megatron_names_is_replaced_or_refused(results):
+    for ours, name, refusal in results["asked_for_by_name"]:
+        assert (ours, name) == ([True, True, False], "det_gloo") and "no fixed order" in refusal
 
 
 def test_two_thousand_mixed_collectives_end_and_are_right(results):

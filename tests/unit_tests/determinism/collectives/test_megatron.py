@@ -112,3 +112,20 @@ def test_megatron_fsdp_reduces_gradients_in_the_specified_order():
     gradients = {case: b"".join(result[case][0] for result in results) for case in results[0]}
     assert gradients["fixed-order"] == raw(expected_sum(rows * (1 / 3))) != gradients["native"]
     assert [bool(sums) for _, sums in results[0].values()] == [False, True]
+
+
+@pytest.mark.parametrize("backend", ["det_nccl", "det_gloo"])
+def test_the_straggler_detector_keeps_its_tensors_where_the_backend_takes_them(backend, monkeypatch):
+    from megatron_det.compat import stack
+
+    stack.prepare()
+    from megatron.core.utils import StragglerDetector
+
+    monkeypatch.setattr(StragglerDetector, "_configured", False)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend", lambda: backend)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    detector = object.__new__(StragglerDetector)
+    detector.configure(2, 1, prefill=0, enabled=True)
+    assert detector.dev == (3 if backend == "det_nccl" else torch.device("cpu"))
