@@ -12,6 +12,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron import parallel_state
 from megatron_det.compat.megatron.parallel_state import GLOO_FIELDS, ranks_of
 from megatron_det.compat.megatron.rank_grid import OPTION_NAMES, Layout
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismWarning, InputError
 
 stack.prepare()
@@ -23,10 +24,22 @@ _MIRRORED = {
     "intra_dp_cp_gloo": ("intra_dp_cp", "dp_cp", "dp"),
     "intra_expt_dp_gloo": ("intra_expt_dp", "expt_dp"),
 }
+# Megatron makes no group of their own for these, unless a feature gives them other ranks.
+_ALIASES = {
+    "intra_dp_cp": "dp_cp",
+    "intra_expt_dp": "expt_dp",
+    "dp_gtp_remat": "dp",
+    "dp_cp_gtp_remat": "dp_cp",
+    "expt_dp_gtp_remat": "expt_dp",
+    "tp_ep_pp_with_egtp_remat": "tp_ep_pp",
+}
 
 
 class _Builder:
-    """Creates groups, once for each role, set of ranks and options. Every rank makes the same calls."""
+    """Creates groups, once for each role and set of ranks. Every rank makes the same calls.
+
+    On NCCL, a communicator runs one operation at a time, so fields that Megatron keeps apart stay apart.
+    """
 
     def __init__(self, timeout: datetime.timedelta | None, nccl_options: Mapping[str, Any] | None) -> None:
         if not dist.is_initialized():
@@ -46,14 +59,17 @@ class _Builder:
             "gloo": "gloo",
             "deterministic": f"det_{native}",
         }
-        self.groups: dict[tuple[str, tuple[int, ...], int], Any] = {}
+        self.groups: dict[tuple[str, tuple[int, ...], str], Any] = {}
 
-    def group(self, role: str, name: str, ranks: Sequence[int]) -> Any:
-        """The group, or None on a rank outside it."""
-        options = None
+    def group(self, role: str, name: str, ranks: Sequence[int], like: Any = None) -> Any:
+        """The group, or None on a rank outside it. If it is given no options, it takes those of `like`."""
+        options, apart = None, ""
         if self._nccl and role != "gloo":
-            options = self._options.get(name, self._options.get(OPTION_NAMES.get(name, name)))
-        key = (role, tuple(ranks), id(options))
+            options, alias = self._options_for(name), _ALIASES.get(name, name)
+            apart = alias if options is self._options_for(alias) else name
+            if options is None and like is not None and "nccl" in dist.get_backend(like):
+                options = c10d.nccl_options_of(like)
+        key = (role, tuple(ranks), apart)
         if key not in self.groups:
             if role == "deterministic":
                 from megatron_det.collectives import register_backends
@@ -70,6 +86,9 @@ class _Builder:
             )
             self.groups[key] = group if dist.get_rank() in ranks else None
         return self.groups[key]
+
+    def _options_for(self, name: str) -> Any:
+        return self._options.get(name, self._options.get(OPTION_NAMES.get(name, name)))
 
     def own(self, role: str, name: str, rank_sets: Sequence[Sequence[int]]) -> Any:
         """Create every group of `rank_sets`, and return this rank's."""
@@ -159,12 +178,15 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
 
         def build_like(role: str, originals: dict[str, Any]) -> dict[str, Any]:
             # A rank knows only its own groups, and torch has every rank create every group, in one order.
-            mine: list[tuple[str, tuple[int, ...]]] = []
+            mine: dict[tuple[str, tuple[int, ...]], Any] = {}
             for name, value in originals.items():
-                _map_groups(value, lambda g, name=name: mine.append((name, tuple(ranks_of(g)))))  # type: ignore[misc,arg-type]
+                _map_groups(value, lambda g, name=name: mine.setdefault((name, tuple(ranks_of(g))), g))  # type: ignore[misc,arg-type]
             everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, mine)
-            built = {key: builder.group(role, *key) for key in sorted(set().union(*everyone))}
+            dist.all_gather_object(everyone, list(mine))
+            built = {
+                key: builder.group(role, key[0], key[1], mine.get(key))
+                for key in sorted(set().union(*everyone))
+            }
             return {
                 name: _map_groups(value, lambda g, name=name: built[name, tuple(ranks_of(g))])  # type: ignore[misc,arg-type]
                 for name, value in originals.items()

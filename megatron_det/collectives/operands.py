@@ -23,6 +23,10 @@ class Sum(NamedTuple):
     factor: float | Tensor | None = None
     grid: Grid | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.average and self.factor is None and self.grid is None
+
 
 def pad(row: Tensor, values: Tensor) -> Tensor:
     row[: len(values)].copy_(values)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_det.collectives import sums
 from megatron_det.collectives.communicator import Body
 from megatron_det.collectives.transports import Transport
 from megatron_det.errors import InputError
+from megatron_det.numerics.ordered_sum import FUSED_DTYPES
 
 # In each function, `transport` is None for a group of one. What is refused raises there and then, in the
 # caller's thread, and not when the body runs.
@@ -29,7 +31,7 @@ def all_reduce(transport: Transport | None, tensors: list[Tensor], op: Any, limi
 
 
 def reduce(transport: Transport | None, tensor: Tensor, op: Any, limit: int, root: int) -> Body:
-    (how,) = _plan(transport, [tensor], op)
+    (how,) = _plan(transport, [tensor], op, native=False)
 
     def body(staged: list[Tensor], outputs: list[Tensor]) -> None:
         (data,) = staged
@@ -66,7 +68,7 @@ def reduce_scatter_list(
 ) -> Body:
     rank, size = (0, 1) if transport is None else (transport.rank, transport.size)
     require_list("reduce_scatter", parts, output, rank, size)
-    (how,) = _plan(transport, [output], op)
+    (how,) = _plan(transport, [output], op, native=False)
 
     def body(staged: list[Tensor], outputs: list[Tensor]) -> None:
         _scatter(transport, sums.vector(outputs[0]), list(map(sums.vector, staged)), op, how, limit)
@@ -92,9 +94,27 @@ def require_list(name: str, parts: list[Tensor], mine: Tensor, rank: int, size: 
         )
 
 
-def _plan(transport: Transport | None, tensors: list[Tensor], op: Any) -> list[sums.Sum | None]:
-    integers = transport is not None and not transport.sums_integers
-    return [sums.classify(op, tensor, integers=integers) for tensor in tensors]
+def _plan(
+    transport: Transport | None, tensors: list[Tensor], op: Any, *, native: bool = True
+) -> list[sums.Sum | None]:
+    """For each tensor, our sum, or None for the backend's own call. `native` offers it floating-point sums too."""
+    if transport is None:
+        return [sums.classify(op, tensor) for tensor in tensors]
+    plans = []
+    for tensor in tensors:
+        how = sums.classify(op, tensor, integers=not transport.sums_integers)
+        if (
+            how is not None
+            and native
+            and transport.sums_floats
+            and how.is_plain
+            and tensor.dtype in FUSED_DTYPES
+        ):
+            how = None
+        if how is not None and tensor.is_cuda and not transport.host_only:
+            sums.prepare(transport, tensor, how)
+        plans.append(how)
+    return plans
 
 
 def _scatter(
@@ -108,7 +128,9 @@ def _scatter(
     if transport is None:
         _alone(out, parts[0], how)
     elif how is None:
-        transport.exact_reduce_scatter(out, parts, op)
+        result = torch.empty_like(out) if len(out) and sums.overlaps_misaligned(out, parts) else out
+        transport.exact_reduce_scatter(result, parts, op)
+        copy_unless_same([result], [out])
     else:
         sums.reduce_scatter(transport, out, parts, how, limit)
 

@@ -20,7 +20,13 @@ from megatron_det.collectives.operands import Grid, Sum, pad, scale
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
-from megatron_det.numerics.ordered_sum import is_narrow, ordered_sum, ordered_sum_around
+from megatron_det.numerics.ordered_sum import (
+    accumulator_of,
+    is_narrow,
+    ordered_sum,
+    ordered_sum_around,
+    prepare_kernel,
+)
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # A chunk is received, summed and shared in three steps, and holds its buffers for two or all three of them.
@@ -58,6 +64,16 @@ def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
     return Sum(average=True) if kind == "AVG" else None
 
 
+def prepare(transport: Transport, operand: Tensor, how: Sum) -> None:
+    """Compile and check the kernels now. Behind a transfer, that would hold up the peers, or wait for a late one."""
+    dtype, (first, *later) = operand.dtype.to_real(), transport.radices
+    if how.grid is None:
+        partial = accumulator_of(dtype)
+        prepare_kernel(operand.device, dtype, dtype, transport.size, how.average)
+        for rows, radix in [(dtype, first), *((partial, radix) for radix in later)] if later else []:
+            prepare_kernel(operand.device, rows, partial, radix, False)
+
+
 def vector(tensor: Tensor) -> Tensor:
     """A contiguous tensor as one dimension of real numbers."""
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
@@ -85,7 +101,7 @@ def reduce_scatter(
         all_reduce(transport, whole, how, limit)
         out.copy_(whole.split([len(part) for part in parts])[transport.rank])
         return
-    result = torch.empty_like(out) if _overlaps_misaligned(out, parts) else out
+    result = torch.empty_like(out) if overlaps_misaligned(out, parts) else out
     scatter = levels.reduce_scatter if len(transport.radices) > 1 else _reduce_scatter_flat
     scatter(transport, result, parts, longest, how, limit)
     if result is not out:
@@ -120,6 +136,7 @@ def _reduce_scatter_flat(
             _sum_received(transport, rows, own, own, how, buffers)
             mine.copy_(own[: len(mine)])
 
+    transport.overlaps = longest > buffers.width
     _interleave(chunk(*place) for place in enumerate(range(0, longest, buffers.width)))
     buffers.give_back()
 
@@ -192,6 +209,7 @@ def _exchange_and_sum(
         if staged and keep:
             piece.copy_(shards.view(-1)[: piece.numel()])
 
+    transport.overlaps = len(data) > buffers.width * size
     _interleave(chunk(*place) for place in enumerate(data.split(buffers.width * size)))
     buffers.give_back()
 
@@ -254,7 +272,7 @@ class _Buffers:
         scratch.give_back(self._bytes, self._limit)
 
 
-def _overlaps_misaligned(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
+def overlaps_misaligned(out: Tensor, parts: Tensor | list[Tensor]) -> bool:
     """Whether `out` overlaps other columns of an operand than its own, and could overwrite them early."""
     start = out.data_ptr()
     if isinstance(parts, Tensor):

@@ -39,10 +39,15 @@ class Transport:
     sums_integers = True
     #: Whether CUDA tensors must be copied to the host first.
     host_only = False
+    #: Whether the backend's own floating-point SUM has the specified bits.
+    sums_floats = False
+    #: Whether a collective runs on the current stream, unless the operation `overlaps` it with other work.
+    joins_stream = False
 
     def __init__(self, native: Any, rank: int, size: int) -> None:
         self.native, self.rank, self.size = native, rank, size
         self.timeout: datetime.timedelta | None = None
+        self.overlaps = False
         #: Asked at the first sum, because it may have to wait for the other ranks.
         self.find_radices: Callable[[], tuple[int, ...]] = lambda: (size,)
 
@@ -57,7 +62,7 @@ class Transport:
 
     def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
         """Start an operation. `signature` is equal on ranks that issued the same one."""
-        self.timeout = timeout
+        self.timeout, self.overlaps = timeout, False
 
     def device(self) -> torch.device:
         """Where to put a message of our own."""
@@ -74,6 +79,8 @@ class Transport:
         """Call one of the native backend's collectives."""
         if self.timeout:
             options["timeout"] = self.timeout
+        if self.joins_stream and not self.overlaps and method != "barrier":
+            options["asyncOp"] = False
         return [c10d.call_native(self.native, method, *args, **options)]
 
     def run(self, method: str, *args: Any, **options: Any) -> None:

@@ -31,12 +31,17 @@ def ordered_sum(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tenso
     `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row. If `out` is fp32
     too, their sum is not rounded.
     """
-    if rows.is_cuda and rows.dtype in FUSED_DTYPES:
-        fused = _checked_kernel(rows.device, rows.dtype, out.dtype, len(rows), average)
-        if fused is not None:
-            fused(rows, out, average=average)
-            return
-    ordered_sum_with_torch(rows, out, average=average, wide=wide)
+    if rows.is_cuda and (fused := prepare_kernel(rows.device, rows.dtype, out.dtype, len(rows), average)):
+        fused(rows, out, average=average)
+    else:
+        ordered_sum_with_torch(rows, out, average=average, wide=wide)
+
+
+def prepare_kernel(
+    device: torch.device, dtype: torch.dtype, result: torch.dtype, count: int, average: bool
+) -> Callable[..., None] | None:
+    """The GPU kernel for `count` rows, if there is one. The first call compiles it, and waits for the device."""
+    return _checked_kernel(device, dtype, result, count, average) if dtype in FUSED_DTYPES else None
 
 
 def ordered_sum_with_torch(
@@ -126,7 +131,9 @@ def _checked_kernel(
     rows = rows.to(device)
     fused, plain = rows.new_empty((2, 1024), dtype=result)
     try:
-        ordered_sum_with_triton(rows, fused, average=average)
+        # Triton compiles one variant for a single column, and one for a number that 16 does not divide.
+        for columns in (1, 1023, 1024):
+            ordered_sum_with_triton(rows[:, :columns].contiguous(), fused[:columns], average=average)
     except Exception as error:  # Triton needs a C compiler and a writable cache, and has many error types.
         problem = f"does not run here ({error})"
     else:

@@ -1,5 +1,6 @@
 """What the fixed-order backends need from the private and changing parts of torch.distributed."""
 
+import copy
 import datetime
 import functools
 import sys
@@ -38,6 +39,8 @@ _OPTIONS = {
     "scatter": _C.ScatterOptions,
 }
 _REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+#: NCCL keeps buffers for each peer of an all-to-all on each channel, and has one channel for each CTA.
+MAX_CTAS = 16
 _TORCH_BATCH = distributed_c10d.batch_isend_irecv
 
 
@@ -76,6 +79,10 @@ def native_backend_of(group: dist.ProcessGroup, device: torch.device) -> str | N
     return group._get_backend(device).name() if type(group) is dist.ProcessGroup else None
 
 
+def nccl_options_of(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cuda")).options
+
+
 def new_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
 
@@ -88,6 +95,10 @@ def new_nccl(group: Any, timeout: datetime.timedelta, options: Any) -> Any:
         options = dist.ProcessGroupNCCL.Options()
     elif not isinstance(options, dist.ProcessGroupNCCL.Options):
         raise InputError(f"det_nccl takes ProcessGroupNCCL.Options, not {type(options).__name__}.")
+    options = copy.deepcopy(options)  # A native group may have the same object, and read it later.
+    # What is unset is negative. NCCL's variables win over this field.
+    if options.config.max_ctas < 0:
+        options.config.max_ctas = max(MAX_CTAS, options.config.min_ctas)
     options._timeout = timeout
     options.global_ranks_in_group = group.global_ranks_in_group
     options.group_name = group.group_id

@@ -52,7 +52,8 @@ def _method(name: str, original: Any) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = [getattr(value, "reduceOp", value) for value in (*args, *kwargs.values())]
         kinds = [value for value in given if isinstance(value, dist.ReduceOp | dist.ReduceOp.RedOpType)]
-        _notify(name, kinds[0] if kinds else dist.ReduceOp.SUM, (args, kwargs))
+        if self.size() > 2:  # det_nccl leaves the sum of two ranks, which has one order, to its backend.
+            _notify(name, kinds[0] if kinds else dist.ReduceOp.SUM, (args, kwargs))
         return original(self, *args, **kwargs)
 
     return method

@@ -1,6 +1,7 @@
 """A stand-in for `ProcessGroupNCCL` that enforces the NCCL rules that gloo forgives.
 
 - A group runs one launch at a time, in order. So an ungrouped send blocks until it is received.
+- A collective with `asyncOp=False` is ordered on the current stream, and returns no work.
 - Tags are ignored, and there is no receive from any rank.
 - Ranks must launch the same collectives in the same order, on contiguous tensors.
 
@@ -77,7 +78,8 @@ class StrictBackend:
 
     def _collective(self, name, outputs, inputs, run, options, *agreed):
         if hasattr(options, "reduceOp") and tree_leaves(outputs)[0].is_floating_point():
-            assert reduction_name(options.reduceOp) in ("MIN", "MAX"), "a native floating-point sum"
+            exact = ("MIN", "MAX", "SUM") if self._size <= 2 else ("MIN", "MAX")
+            assert reduction_name(options.reduceOp) in exact, "a native floating-point sum"
         header = torch.tensor([zlib.crc32(repr((name, getattr(options, "rootRank", 0), agreed)).encode())])
 
         def checked(outputs, inputs):
@@ -87,7 +89,8 @@ class StrictBackend:
                 raise RuntimeError(f"another rank did not launch {name}{agreed}")
             run(outputs, inputs)
 
-        return self._launch(checked, outputs, inputs)
+        work = self._launch(checked, outputs, inputs)
+        return work if options.asyncOp else work.wait()
 
     def _in_place(self, name, tensors, options):
         def run(tensors, _):

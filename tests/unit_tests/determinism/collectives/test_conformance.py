@@ -53,7 +53,9 @@ def _failures(cases, device):
     failures = collections.defaultdict(list)
     cases = [(*case, None, None)[:4] for case in cases]
     ranks = max(case[1] for case in cases)
-    for results in run_on_ranks(_run, ranks, cases, device, env=OVER_NCCL, timeout=540):
+    for results in run_on_ranks(
+        _run, ranks, cases, device, env={**OVER_NCCL, "NCCL_ALGO": "Ring"}, timeout=540
+    ):
         for (name, size, node), rows in results.items():
             for row, failed in rows.items():
                 failures[name, row] += [(size, node, case) for case in failed]
@@ -86,7 +88,7 @@ def test_native_gloo_fails_each_sum_of_the_table(failures, row):
 
 def test_only_the_native_backend_makes_native_sums(failures):
     assert failures["gloo", "native sums"]
-    assert not failures["det_gloo", "native sums"]
+    assert not failures["det_gloo", "native sums"] and not failures.get(("det_strict", "native sums"))
 
 
 @pytest.mark.gpu

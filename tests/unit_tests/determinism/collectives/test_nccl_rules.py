@@ -1,6 +1,9 @@
 """`det_nccl`'s own logic under NCCL's rules: on the strict transport, and on CUDA streams."""
 
 import datetime
+import os
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -71,6 +74,26 @@ def order():
     )
 
 
+def pairs():
+    """For each NCCL_ALGO, the `asyncOp` of each native all-reduce."""
+    outcomes = {}
+    for algorithm in ("Ring", "Ring,NVLS"):
+        os.environ["NCCL_ALGO"] = algorithm
+        group, calls = new_group(), []
+        native = group.communicator.transport.native
+        native.allreduce = lambda t, o, call=native.allreduce, calls=calls: (
+            calls.append(o.asyncOp) or call(t, o)
+        )
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+                rows = operands(2, 500, dtype)
+                rows[:, 0], rows[:, 1] = -0.0, torch.finfo(dtype).smallest_normal / 4
+                dist.all_reduce(x := rows[dist.get_rank()].to(stack.device(), copy=True), op, group)
+                assert raw(x) == raw(expected_sum(rows, op == dist.ReduceOp.AVG))
+        outcomes[algorithm] = calls
+    return outcomes
+
+
 def all_gather_out():
     group, out = new_group("det_gloo"), torch.zeros(2)
 
@@ -89,12 +112,16 @@ def all_gather_out():
 
 @pytest.fixture(scope="module")
 def results():
-    return by_scenario(run_on_ranks(run_each, 2, [tags, order, all_gather_out, batches]))
+    return by_scenario(run_on_ranks(run_each, 2, [tags, order, pairs, all_gather_out, batches]))
 
 
 def test_ungrouped_sends_deadlock_on_the_strict_transport_and_not_on_gloo(results):
     for outcomes in results["batches"]:
         assert "did not complete" in outcomes["ungrouped"] and not outcomes["ungrouped on gloo"]
+
+
+def test_a_plain_sum_of_two_ranks_is_one_native_call_on_the_current_stream_if_it_runs_on_a_ring(results):
+    assert results["pairs"] == [{"Ring": [False] * 3, "Ring,NVLS": []}] * 2
 
 
 def test_a_batch_is_launched_as_one_group(results):
@@ -112,6 +139,22 @@ def test_the_strict_transport_ignores_tags_and_wants_one_order(results):
 def test_the_functional_all_gather_into_a_buffer_is_patched_exactly_where_it_fails(results):
     for patched, outcomes, without in results["all_gather_out"]:
         assert outcomes == ["", ""] and bool(without) == patched
+
+
+@pytest.mark.parametrize(("least", "most", "expected"), [(-1, -1, 16), (24, -1, 24), (-1, 32, 32)])
+def test_nccls_channels_are_bounded_in_a_copy_of_the_options(least, most, expected, monkeypatch):
+    class Backend:
+        Options = types.SimpleNamespace
+
+        def __init__(self, store, rank, size, options):
+            self.options = options
+
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Backend, raising=False)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    given = Backend.Options(config=types.SimpleNamespace(min_ctas=least, max_ctas=most))
+    native = c10d.new_nccl(mock.Mock(), datetime.timedelta(seconds=1), given)
+    assert (native.options.config.max_ctas, given.config.max_ctas) == (expected, most)
 
 
 @pytest.mark.skipif(stack.gpu_in_use(), reason="needs a machine without a GPU")

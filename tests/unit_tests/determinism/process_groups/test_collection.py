@@ -166,6 +166,30 @@ def hands_nccl_options_to_native_and_fixed_order_groups():
     assert given == {(backend, *ranks) for backend in (None, "det_nccl") for ranks in ([0, 2], [1, 3])}
 
 
+def keeps_nccl_groups_apart_with_the_options_of_the_groups_that_they_mirror():
+    from unittest import mock
+
+    from megatron_det import ProcessGroupCollection
+    from megatron_det.compat.torch import c10d
+
+    ep, dp_cp, real, given = dist.new_group(), dist.new_group(), dist.new_group, {}
+
+    def on_gloo(ranks, pg_options, **_):
+        given[group := real(ranks)] = pg_options
+        return group
+
+    with (
+        mock.patch.object(dist, "get_backend", return_value="nccl"),
+        mock.patch.object(dist, "new_group", on_gloo),
+        mock.patch.object(c10d, "nccl_options_of", lambda group: group),
+    ):
+        theirs = ProcessGroupCollection(ep=ep, dp_cp=dp_cp, intra_dp_cp=dp_cp)
+        pgs = ProcessGroupCollection.from_existing(theirs, deterministic=True)
+    ours = pgs.deterministic
+    assert given == {ours.ep: ep, ours.dp_cp: dp_cp} and ours.intra_dp_cp is ours.dp_cp is not ours.ep
+    pgs.destroy()
+
+
 def saves_and_loads_the_optimizer_over_its_gloo_groups():
     from megatron_det.trainer.trainer import Trainer
 
@@ -191,6 +215,7 @@ CHECKS = [
     refuses_a_fixed_order_group_with_other_ranks,
     refuses_an_impossible_layout,
     hands_nccl_options_to_native_and_fixed_order_groups,
+    keeps_nccl_groups_apart_with_the_options_of_the_groups_that_they_mirror,
     saves_and_loads_the_optimizer_over_its_gloo_groups,
 ]
 
