@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
     from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
-    from megatron_det.integrations.megatron_training import attach as attach
+    from megatron_det.integrations.attachment import attach as attach
+    from megatron_det.integrations.attachment import detach as detach
     from megatron_det.integrations.recorder import Recorder as Recorder
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
@@ -33,8 +34,9 @@ _HOMES = {
     "Recorder": "integrations.recorder",
     "add_determinism_args": "guarantee",
     "all_reduce": "collectives",
-    "attach": "integrations.megatron_training",
+    "attach": "integrations.attachment",
     "confined_to": "collectives.confinement",
+    "detach": "integrations.attachment",
     "enable_deterministic_mode": "determinism",
     "halo_exchange": "collectives.halo",
     "reduce_scatter": "collectives",

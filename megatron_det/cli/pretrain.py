@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+from megatron_det.integrations import request
+from megatron_det.integrations.flags import split_flags
 from megatron_det.trainer.arguments import parse_arguments
 from megatron_det.trainer.pretrain import pretrain
 
 
 def main(argv: Sequence[str]) -> int:
-    return pretrain(parse_arguments(argv))
+    args = parse_arguments([*argv, *request.flags()])
+    request.say_if_moved(split_flags(argv)[0].run_dir, args.run_dir)
+    return pretrain(args)

@@ -12,7 +12,7 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
-from megatron_det.integrations.flags import add_nproc, count
+from megatron_det.integrations.flags import add_nproc, count, split_flags
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
 from megatron_det.testing import layouts, resume_at, verify
@@ -29,10 +29,12 @@ def _layouts(text: str) -> list[layouts.Layout]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-det verify",
-        usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS",
+        usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS\n"
+        "       %(prog)s [--resume-at STEP] -- COMMAND...",
         description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
         "bit. If they differ, launch both again with a trace, and show the origin. "
-        "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`.",
+        "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`. "
+        "COMMAND is any that blocks until its job ends. It finds its folder in MEGATRON_DET_RUN_DIR.",
         epilog="It keeps no --save: every output of a launch goes to verify's own folder. "
         "The launches print to standard error, and the verdict to standard output.",
         allow_abbrev=False,
@@ -55,19 +57,35 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
+    """verify's own flags, those of the launches, and the command. After a script, `--` is the script's."""
+    at = argv.index("--") if "--" in argv else len(argv)
+    args, flags = _parser().parse_known_args(argv[:at])
+    if at == len(argv) or any(not word.startswith("-") for word in split_flags(flags)[1][:1]):
+        return args, [*flags, *argv[at:]], []
+    if unused := [*flags, *["--nproc"] * bool(args.nproc), *["--layouts"] * bool(args.layouts)]:
+        raise InputError(
+            f"verify runs the command as it is, and cannot add {unused[0]}. Put that in the command."
+        )
+    if not argv[at + 1 :]:
+        raise InputError("Give a command after `--`, as in `verify -- bash launch.sh`.")
+    return args, [], argv[at + 1 :]
+
+
 def main(argv: Sequence[str]) -> int:
-    args, flags = _parser().parse_known_args(argv)
+    args, flags, command = _parse(list(argv))
     if launcher.is_one_rank_of_a_job():
         raise InputError(
-            "verify starts its own ranks, on one machine. On a cluster, submit the job twice with a --run-dir "
-            "each, and compare them with `megatron-det diff`."
+            "verify starts its own ranks. On a cluster, put it before the launcher, as in `verify -- srun ...`, "
+            "or submit the job twice with a --run-dir each, and compare them with `megatron-det diff`."
         )
     if args.layouts and args.nproc:
         raise InputError("--layouts sets the number of ranks for each launch. Drop --nproc.")
     if args.layouts and args.resume_at:
         raise InputError("--resume-at and --layouts are two checks. Run verify once with each.")
-    recipe = verify.Recipe.parse(flags)
-    with _workspace(args.run_dir) as (folder, keep):
+    recipe = verify.Recipe(None, (), command) if command else verify.Recipe.parse(flags)
+    # Other machines see the working directory more often than they see this one's /tmp.
+    with _workspace(args.run_dir, Path.cwd() if command else None) as (folder, keep):
         try:
             status = _across_layouts(recipe, folder, args) if args.layouts else _twice(recipe, folder, args)
         except verify.LaunchFailed as failure:
@@ -81,10 +99,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 @contextlib.contextmanager
-def _workspace(given: Path | None) -> Iterator[tuple[Path, Callable[[], object]]]:
+def _workspace(given: Path | None, parent: Path | None) -> Iterator[tuple[Path, Callable[[], object]]]:
     """The folder for the launches, and a function that saves a temporary one from removal."""
     with contextlib.ExitStack() as exits:
-        folder = given or Path(tempfile.mkdtemp(prefix="megatron-det-"))
+        try:
+            folder = given or Path(tempfile.mkdtemp(prefix="megatron-det-", dir=parent))
+        except OSError as error:
+            raise InputError(f"cannot make a folder for the records: {error}. Give --run-dir DIR.") from None
         if given is None:
             exits.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder, exits.pop_all

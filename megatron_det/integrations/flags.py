@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from megatron_det.errors import InputError
@@ -105,6 +105,13 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     target: dict[str, Any] = {"type": _target, "metavar": "STEP:MODULE"}
     add("--trace-operators", **target, help="also trace each operator inside that module, at that step")
     add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
+
+
+def split_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our flags, and the script's own."""
+    parser = argparse.ArgumentParser(prog="megatron-det run", add_help=False, allow_abbrev=False)
+    add_record_args(parser)
+    return parser.parse_known_args(argv)
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ It changes parsed arguments, since a script may have its own defaults for them.
 import os
 from typing import Any
 
-from megatron_det.integrations import checkpoint_folder, outputs
+from megatron_det.integrations import checkpoint_folder, outputs, request
 
 SAVE_AT, RESUME = "MEGATRON_DET_SAVE_AT", "MEGATRON_DET_RESUME"
 CHANGED = ("save", "save_interval", "exit_interval", "load", "ckpt_step")
@@ -21,6 +21,8 @@ FINE_TUNING = {
 
 def apply(args: Any) -> None:
     """Make this launch the part that the variables ask for, if any. Call it before `outputs.redirect`."""
+    if (last := request.last_step()) is not None:
+        args.exit_interval = last
     if not (prefix := os.environ.get(outputs.VARIABLE)):
         return
     saves = outputs.place(prefix, "save")

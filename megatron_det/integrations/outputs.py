@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.integrations import checkpoint_folder
+from megatron_det.integrations import checkpoint_folder, request
 from megatron_det.records import run
 
 VARIABLE = "MEGATRON_DET_OUTPUT_PREFIX"
@@ -79,7 +79,7 @@ def place(prefix: str | Path, argument: str) -> str:
 
 def environment(prefix: Path) -> dict[str, str]:
     """The variables that redirect a launch."""
-    return {VARIABLE: os.path.abspath(prefix), "WANDB_MODE": "offline"}
+    return {VARIABLE: os.path.abspath(prefix), "WANDB_MODE": "offline", request.RUN_DIR: ""}
 
 
 def redirect(args: Any) -> None:

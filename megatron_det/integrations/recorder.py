@@ -4,16 +4,18 @@ import contextlib
 import operator
 import os
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.parameters import Model, chunks_of
-from megatron_det.compat.megatron.shards import owned_shards
+from megatron_det.compat.megatron.shards import Shard, owned_shards
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
+from megatron_det.integrations import request
 from megatron_det.integrations.claim import Claim, check_ranks_claim_the_same
+from megatron_det.launch import jitter
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.records.aux_state import AuxDigest
@@ -29,6 +31,9 @@ from megatron_det.trace.format import TraceWriter
 from megatron_det.trace.operators import Operators
 from megatron_det.trace.tracer import Tracer
 
+before_entering: Callable[["Recorder"], None] | None = None
+"""How `attach` learns that the program records itself."""
+
 
 class Recorder:
     """Writes each step's metrics and a digest of the state to `run_dir`. It changes no bit of the run.
@@ -37,7 +42,8 @@ class Recorder:
     `DeterminismError` if the model, its groups or the environment break the guarantee that is in force.
 
     Args:
-        run_dir: None keeps no record, for a run that only checks its replicas.
+        run_dir: None keeps no record, for a run that only checks its replicas. `MEGATRON_DET_RUN_DIR`, or
+            the `--run-dir` of `run`, takes its place, as their flags take that of the other arguments.
         model: any module, or a list of pipeline chunks, with its wrappers.
         optimizer: Megatron's or torch's. With it, the digest covers master weights and moments too.
         trace: also keep a digest of every module's tensors, from which `diff` finds a difference's origin.
@@ -53,10 +59,11 @@ class Recorder:
         grad_scaler: a `torch.amp.GradScaler`, for `aux-state`. Megatron's optimizers bring their own.
     """
 
+    @request.honoured
     def __init__(
         self,
-        run_dir: str | os.PathLike[str] | None,
-        model: Model,
+        run_dir: str | os.PathLike[str] | None = None,
+        model: Model | None = None,
         optimizer: Any = None,
         trace: bool = False,
         *,
@@ -70,6 +77,10 @@ class Recorder:
         check_replicas: int = 0,
         grad_scaler: Any = None,
     ) -> None:
+        if model is None:
+            raise InputError(
+                "Recorder needs a model. Without a folder, write Recorder(model=..., optimizer=...)."
+            )
         for flag, interval in (("--digest-interval", digest_interval), ("--check-replicas", check_replicas)):
             if interval < 0:
                 raise InputError(f"{flag} is {interval}. Give a number of steps, or 0 for never.")
@@ -87,6 +98,7 @@ class Recorder:
         self._trace_ranks = None if trace_ranks is None else sorted(set(trace_ranks))
         self._replica_interval = check_replicas
         self._tracer: Tracer | None = None
+        self._early_tracer: Tracer | None = None
         self._replicas: ReplicaCheck | None = None
         self._patches, self._replica_patches = Patches(), Patches()
         self._grad_scaler = grad_scaler
@@ -100,10 +112,15 @@ class Recorder:
         self._line: Line = {}
 
     def __enter__(self) -> Self:
+        if before_entering:
+            before_entering(self)
         self._exchange = Exchange(self._groups)
         ranks = self._ranks = Lockstep(self._exchange)
         self._claim, self._last_step = Claim(self._model, self._optimizer), None
         try:
+            stalls = contextlib.ExitStack()
+            self._patches.on_undo(stalls.close)
+            stalls.enter_context(jitter.if_requested())
             with ranks.keeping_faults():
                 self._changes = Changes(self._model, self._optimizer, self._patches)
             self._follow("enter")
@@ -258,7 +275,24 @@ class Recorder:
         writer = TraceWriter(
             self.run_dir.absolute(), trace_id, rank, step_points.place_of(chunks_of(self._model))
         )
-        return Tracer(self._model, self._optimizer, self._state.shards, writer, self._looks)
+        tracer, self._early_tracer = self._early_tracer, None
+        if tracer is None:
+            return self._new_tracer(self._state.shards, writer)
+        tracer.writer = writer
+        tracer.follow(self._model, self._optimizer, self._state.shards)
+        return tracer
+
+    def _new_tracer(self, shards: list[Shard], writer: Any) -> Tracer:
+        return Tracer(self._model, self._optimizer, shards, writer, self._looks)
+
+    def _trace_early(self) -> None:
+        """Begin to trace step 1, without communicating. The Recorder is entered when that step has ended."""
+        ranks = self._trace_ranks
+        if 1 in self._trace_steps and (ranks is None or Exchange(self._groups).rank in ranks):
+            self._early_tracer = self._new_tracer(owned_shards(self._model, self._optimizer), None)
+            self._early_tracer.arm()
+            for look in self._looks:
+                look.is_due = look.target.step == 1
 
     def _expect(self, step: int | None) -> None:
         """Get ready for the step that will probably come next. None: it could be any."""
@@ -274,6 +308,8 @@ class Recorder:
     def _release(self) -> None:
         """Take everything of ours off the model and the optimizer."""
         tracer, self._tracer, self._replicas = self._tracer, None, None
+        if self._early_tracer:
+            self._early_tracer.disarm()
         if tracer:
             tracer.disarm()
             tracer.writer.close(discard=self._last_step is None)  # a refused launch leaves nothing

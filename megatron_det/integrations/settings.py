@@ -36,6 +36,15 @@ class RunSettings:
         return self.guarantee >= Guarantee.COLLECTIVES
 
     @property
+    def traces(self) -> bool:
+        others = ("digest_interval", "check_replicas")
+        return any(value for name, value in self.recorder_options.items() if name not in others)
+
+    @property
+    def wants_steps(self) -> bool:
+        return bool(self.run_dir or self.check_replicas or self.audit_kernels)
+
+    @property
     def recorder_options(self) -> dict[str, Any]:
         first, last = self.trace_steps or (0, None)
         return {

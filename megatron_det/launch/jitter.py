@@ -32,4 +32,6 @@ def stalling(longest: float = 0.004, period: float = 0.04) -> Iterator[None]:
 
 
 def if_requested() -> contextlib.AbstractContextManager[None]:
-    return stalling() if os.environ.get(VARIABLE) == "1" else contextlib.nullcontext()
+    """Nothing, in a process that already stalls."""
+    is_due = os.environ.get(VARIABLE) == "1" and all(each.name != "jitter" for each in threading.enumerate())
+    return stalling() if is_due else contextlib.nullcontext()

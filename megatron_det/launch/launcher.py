@@ -1,6 +1,7 @@
 """Running a function as a job: on local ranks, or as one rank under torchrun or Slurm."""
 
 import datetime
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,10 @@ def is_one_rank_of_a_job() -> bool:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return True
     return "SLURM_PROCID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def started_by_us() -> bool:
+    return multiprocessing.parent_process() is not None
 
 
 def world_size(nproc: int | None) -> int:
@@ -117,5 +122,8 @@ def _rank_main(function: Callable[..., int | None], args: tuple[Any, ...], backe
 
 def launch_afresh(argv: Sequence[str], env: Mapping[str, str], output: Output, *, perturbed: bool) -> int:
     """Run `megatron-det ARGV` with a hash seed and an address layout of its own, and return its exit status."""
-    command = [sys.executable, "-m", "megatron_det", *argv]
+    return launch_command([sys.executable, "-m", "megatron_det", *argv], env, output, perturbed=perturbed)
+
+
+def launch_command(command: Sequence[str], env: Mapping[str, str], output: Output, *, perturbed: bool) -> int:
     return run_command(command, {**env, jitter.VARIABLE: str(int(perturbed))}, output)

@@ -23,7 +23,7 @@ class Exchange:
 
     def __init__(self, groups: Any = None) -> None:
         self._groups = [group for group in _spanning(groups) if group.size() > 1]
-        self._room = 256
+        self._room, self.is_left = 256, False
         self.rank, self.size = 0, 1
         for group in self._groups:
             self.rank += group.rank() * self.size
@@ -31,7 +31,7 @@ class Exchange:
 
     @property
     def is_open(self) -> bool:
-        return not self._groups or dist.is_initialized()
+        return not self._groups or (dist.is_initialized() and not self.is_left)
 
     def __call__(self, message: Any) -> list[Any]:
         """Every rank's message, in rank order."""

@@ -19,7 +19,8 @@ from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.golden import case_file
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import invariant_script, megatron_training
+from megatron_det.integrations import attachment, invariant_script, megatron_training
+from megatron_det.integrations.flags import split_flags
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.trainer import arguments
 
@@ -109,7 +110,7 @@ def read(job: Job) -> Settings:
 def _split(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     try:
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            return megatron_training.split_flags(argv)
+            return split_flags(argv)
     except SystemExit:
         raise InputError(
             f"{printed.getvalue().rpartition('error: ')[2].strip()}. Correct the flag."
@@ -171,7 +172,7 @@ def _read_megatron(job: Job) -> Settings:
     if job.script or dry_run.has_training():
         read_by = job.script or MEGATRON
         with Patches() as patches:
-            for module in (megatron_det, megatron_training):  # a script may attach by itself
+            for module in (megatron_det, attachment):  # a script may attach by itself
                 patches.set(module, "attach", attach)
             dry_run.run(job.script, job.argv, validate, notes)
     else:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.integrations import outputs
-from megatron_det.integrations.megatron_training import split_flags
+from megatron_det.integrations import outputs, request
+from megatron_det.integrations.flags import split_flags
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison, in_order, is_measurement
-from megatron_det.records.run import Run, load_run
+from megatron_det.records.run import STEPS, Run, load_run
 from megatron_det.trace import compare_with_traces
 from megatron_det.trainer import arguments
+
+_UNUSABLE = 2
 
 
 class LaunchFailed(Exception):
@@ -37,10 +39,11 @@ def take_flags(argv: Sequence[str], *flags: str) -> tuple[dict[str, str | None],
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A training command: the built-in trainer's flags, or a script and its arguments."""
+    """A training command: the built-in trainer's flags, a script and its arguments, or any `command`."""
 
     script: str | None
     flags: Sequence[str]
+    command: Sequence[str] = ()
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> "Recipe":
@@ -61,12 +64,30 @@ class Recipe:
         env: Mapping[str, str] | None = None,
     ) -> None:
         """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`."""
-        ranks = ["--nproc", str(nproc)] if nproc else []
-        command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
-        argv = [*command, *self.flags, *more_flags, "--run-dir", str(run_dir)]
-        env = {**os.environ, **outputs.environment(run_dir), **(env or {})}
-        if status := launcher.launch_afresh(argv, env, 2, perturbed=perturbed):
-            raise LaunchFailed(status)
+        ending, more = take_flags(more_flags, "--exit-interval")
+        asked = request.environment(run_dir, more, ending["--exit-interval"])
+        env = {**os.environ, **outputs.environment(run_dir), **asked, **(env or {})}
+        if self.command:
+            status = launcher.launch_command(self.command, env, 2, perturbed=perturbed)
+        else:
+            ranks = ["--nproc", str(nproc)] if nproc else []
+            command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
+            status = launcher.launch_afresh([*command, *self.flags], env, 2, perturbed=perturbed)
+        if (run_dir / STEPS).exists():
+            if status:
+                raise LaunchFailed(status)
+        elif not status:
+            raise InputError(
+                f"the launch recorded no step in {run_dir}. It must train under `megatron-det run`, `pretrain`, "
+                f"attach() or Recorder, with {request.RUN_DIR} passed on, and that folder shared with rank 0."
+            )
+        else:  # there is nothing to compare, so nothing differs
+            if status != _UNUSABLE:
+                print(
+                    f"megatron-det verify: a launch failed before its first step, with status {status}",
+                    file=sys.stderr,
+                )
+            raise LaunchFailed(_UNUSABLE)
 
 
 @dataclasses.dataclass(frozen=True)

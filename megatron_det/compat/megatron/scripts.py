@@ -47,13 +47,17 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"megatron.training.{name}")
 
 
+def exists() -> bool:
+    return importlib.util.find_spec("megatron.training") is not None
+
+
 def load(patches: Patches) -> None:
     """Import `megatron.training`, make it ready for this machine, and refuse it if its hooks are unknown."""
     stack.prepare()
     import megatron.core
 
     where = f"megatron-core {megatron.core.__version__} (at {megatron.core.__path__[0]})"
-    if importlib.util.find_spec("megatron.training") is None:
+    if not exists():
         raise DeterminismError(
             f"{where} comes without megatron.training, which the script must be built on. Put a Megatron-LM "
             "checkout on PYTHONPATH, or install megatron-core 0.21 or later on Python 3.12."
@@ -156,22 +160,3 @@ def _know_our_backends(patches: Patches) -> None:
         return stack.device() if "det_" in dist.get_backend() else get_device(local_rank)
 
     patches.set(handler, "get_device", device)
-
-
-def choose_backend(
-    patches: Patches, choose: Callable[[str | None], str | None], then: Callable[[], None]
-) -> None:
-    """Have `init_process_group` use `choose(backend)`, and call `then` after it.
-
-    Megatron's flag admits only nccl and gloo, and each of its groups inherits the default group's backend.
-    """
-    import torch.distributed as dist
-
-    initialise = dist.init_process_group
-
-    @functools.wraps(initialise)
-    def on_our_backend(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
-        initialise(choose(backend), *args, **kwargs)
-        then()
-
-    patches.set(dist, "init_process_group", on_our_backend)

@@ -90,6 +90,16 @@ def outside_the_model(optimizer: Any, shards: list[Shard]) -> list[tuple[Any, to
     ]
 
 
+def updated_parameters(optimizer: Any) -> list[torch.Tensor]:
+    """The model's parameters of which `optimizer` updates anything on this rank, or would under ZeRO."""
+    found = []
+    for each in unchained(optimizer):
+        if isinstance(each, torch.optim.Optimizer):
+            found += [parameter for group in each.param_groups for parameter in group["params"]]
+        found += [parameter for parameter, _ in _updates(each)]
+    return found
+
+
 def replica_scope(shard: Shard) -> Hashable:
     """What ranks must share, besides the name and the elements, for their shards to be replicas.
 

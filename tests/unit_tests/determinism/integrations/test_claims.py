@@ -12,7 +12,7 @@ from torch import nn
 
 import megatron_det
 from megatron_det import determinism
-from megatron_det.errors import DeterminismError
+from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.run import load_run
 from megatron_det.testing import run_on_ranks
@@ -166,12 +166,12 @@ def _attach_and_train(folder):
     megatron_det.attach("--deterministic-collectives", "--run-dir", str(folder))
     with pytest.raises(DeterminismError, match="'cpu:gloo,cuda:gloo'"):
         dist.init_process_group("cpu:gloo,cuda:gloo")
-    with pytest.raises(DeterminismError, match="never gave its settings"):
-        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+    megatron_det.attach()
+    with pytest.raises(InputError, match="no step recorded"):
+        megatron_det.detach()
 
 
-@needs_training
-def test_attach_refuses_a_backend_for_each_device_and_a_trainer_that_it_cannot_see(tmp_path):
+def test_attach_refuses_a_backend_for_each_device_and_an_end_with_no_step(tmp_path):
     run_on_ranks(_attach_and_train, 1, tmp_path, backend=None)
 
 
@@ -179,4 +179,4 @@ def test_attach_refuses_a_backend_for_each_device_and_a_trainer_that_it_cannot_s
 def test_a_script_that_attaches_and_records_nothing_fails(tmp_path):
     code = "import megatron_det; megatron_det.attach('--deterministic-collectives', '--run-dir', 'out')"
     ended = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert ended.returncode == 2 and "nothing was recorded" in ended.stderr, ended.stderr
+    assert ended.returncode == 2 and "no step recorded" in ended.stderr, ended.stderr

@@ -139,8 +139,8 @@ def test_a_scripts_own_settings_are_checked(ranks, flags, message):
         attached(ranks, flags)
 
 
-def _attach_to_an_unknown_version():
-    import megatron_det
+def _run_on_an_unknown_version():
+    from megatron_det.integrations import attachment
 
     if HAS_TRAINING:
         from megatron.training import training
@@ -149,11 +149,11 @@ def _attach_to_an_unknown_version():
     with pytest.raises(
         DeterminismError, match="lacks training.training_log" if HAS_TRAINING else "without megatron"
     ):
-        megatron_det.attach("--deterministic-mode")
+        attachment._rank_main(SCRIPT, ["--deterministic-mode"])
 
 
 def test_a_megatron_without_our_hooks_is_refused():
-    run_on_ranks(_attach_to_an_unknown_version, 1, backend=None)
+    run_on_ranks(_run_on_an_unknown_version, 1, backend=None)
 
 
 def _with_a_random_validation_loss(flags):

@@ -127,7 +127,7 @@ def test_a_users_manifest_registers_their_kernels(job):
 
 
 def run_the_example(folder, flags):
-    from megatron_det.integrations import megatron_training
+    from megatron_det.integrations import attachment
 
     argv = [
         "--deterministic-mode",
@@ -140,7 +140,7 @@ def run_the_example(folder, flags):
         *flags,
     ]
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        megatron_training._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
+        attachment._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
     return out.getvalue()
 
 

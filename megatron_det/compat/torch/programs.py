@@ -1,0 +1,126 @@
+"""Watching a program that does not know of us. For every version of torch."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from megatron_det.compat.patches import Patches
+
+Choice = Callable[[str | None], str | None]
+"""From the backend that a program asks for to the one that it gets."""
+
+
+def choose_backend(
+    patches: Patches, name: str, choose: Choice, then: Callable[[], None] | None = None
+) -> None:
+    """Have `init_process_group` or `new_group` use `choose(backend)`, and call `then` after it.
+
+    `DeviceMesh`, among others, has imported them by name.
+    """
+    original = getattr(dist, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def on_our_backend(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        asked = call.arguments.get("backend")
+        call.arguments["backend"] = choose(asked and asked.lower())
+        group = original(*call.args, **call.kwargs)
+        if then:
+            then()
+        return group
+
+    for loaded in list(sys.modules.values()):
+        if issubclass(type(loaded), types.ModuleType) and vars(loaded).get(name) is original:
+            patches.set(loaded, name, on_our_backend)
+
+
+def after_construction(patches: Patches, kind: type, see: Callable[[Any], None]) -> None:
+    """Call `see(instance)` after the part of its construction that is `kind`'s."""
+    construct = vars(kind)["__init__"]
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        see(self)
+
+    patches.set(kind, "__init__", __init__)
+
+
+def before_module_calls(patches: Patches, see: Callable[[nn.Module], None]) -> None:
+    """Call `see(module)` before any module's call.
+
+    torch's global forward pre-hook runs inside the call, too late for a trace to surround it.
+    """
+    call = nn.Module.__call__
+
+    def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            see(self)
+        return call(self, *args, **kwargs)
+
+    patches.set(nn.Module, "__call__", __call__)
+
+
+def before_backward(patches: Patches, see: Callable[[torch.Tensor], None]) -> None:
+    """Call `see(loss)` when `loss.backward()` is called on a scalar. torch has no hook for that."""
+    original = torch.Tensor.backward
+
+    @functools.wraps(original)
+    def backward(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.numel() == 1 and self.is_floating_point():
+            see(self.detach().clone())
+        return original(self, *args, **kwargs)
+
+    patches.set(torch.Tensor, "backward", backward)
+
+
+def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
+    """Call `see(optimizer, result)` after each step of torch's or Megatron's that is not a part of another.
+
+    Megatron's optimizers have no hooks, and update the model only after their torch optimizer has stepped.
+    """
+    from megatron.core.optimizer.optimizer import MegatronOptimizer
+
+    def surrounded(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            ended(self, result)
+            return result
+
+        return step
+
+    # The stack says which steps are under way. A counter would stay too high after a step that raises.
+    steps = surrounded(print).__code__, _torchs_step_wrapper()
+
+    @torch.compiler.disable
+    def ended(optimizer: Any, result: Any) -> None:
+        frame: Any = sys._getframe()
+        depth = 0
+        while frame := frame.f_back:
+            depth += frame.f_code in steps
+        if depth <= 1:
+            see(optimizer, result)
+
+    patches.keep(register_optimizer_step_post_hook(lambda optimizer, *_: ended(optimizer, None)))
+    for kind in dict.fromkeys(_descendants(MegatronOptimizer)):
+        if "step" in vars(kind):
+            patches.set(kind, "step", surrounded(vars(kind)["step"]))
+
+
+def _torchs_step_wrapper() -> types.CodeType:
+    return torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def _descendants(kind: type) -> list[type]:
+    children: list[type] = kind.__subclasses__()
+    return [each for child in children for each in (child, *_descendants(child))]

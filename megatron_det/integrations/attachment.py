@@ -1,0 +1,211 @@
+"""`run` and `attach`: our guarantees and run record in a process whose program is the user's."""
+
+import argparse
+import atexit
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from megatron_det import determinism
+from megatron_det.compat import stack
+from megatron_det.compat.megatron import scripts
+from megatron_det.compat.patches import Patches
+from megatron_det.errors import DeterminismError, InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import request, setup
+from megatron_det.integrations.flags import split_flags
+from megatron_det.integrations.megatron_training import MegatronTraining
+from megatron_det.integrations.settings import RunSettings
+from megatron_det.launch import launcher
+from megatron_det.records.run import HEADER
+
+_attached: "_Attachment | None" = None
+
+
+def attach(*flags: str) -> None:
+    """Do for this process what `megatron-det run` does. Call it before importing Megatron.
+
+    Our flags are taken out of `sys.argv`. `flags` adds more, for a worker that has no command line.
+    """
+    global _attached
+    if _attached is None:
+        given = [*flags, *sys.argv[1:]]
+        own, sys.argv[1:] = split_flags(given)
+        ours = _with_the_request(given)
+        request.say_if_moved(own.run_dir, ours.run_dir)
+        _attached = _Attachment(ours)
+    elif Guarantee.of(split_flags(flags)[0]) > _attached.settings.guarantee:
+        raise DeterminismError(
+            f"This process is already attached with less than {flags}. Pass them to `run` too."
+        )
+
+
+def detach() -> None:
+    """Finish the record, and undo `attach`'s hooks. The end of the process does so too, unless it is killed."""
+    _end(None)
+
+
+def _end(error: BaseException | None) -> None:
+    global _attached
+    attached, _attached = _attached, None
+    if attached is not None:
+        with attached.patches:
+            attached.finish(error)
+
+
+def _with_the_request(argv: Sequence[str]) -> argparse.Namespace:
+    own = argv[: argv.index("--")] if "--" in argv else argv
+    return split_flags([*own, *request.flags()])[0]
+
+
+class _Attachment:
+    """Whether the program is on `megatron.training` shows only when it runs, so both kinds are watched."""
+
+    def __init__(self, flags: argparse.Namespace) -> None:
+        from megatron_det.compat.torch import programs
+        from megatron_det.integrations.program import Program
+
+        settings, self.patches = RunSettings.of(flags), Patches()
+        self._settings, self._script, self._has_groups = settings, sys.argv[0], False
+        self._run_dir = settings.run_dir and Path(settings.run_dir).absolute()
+        self._wants_help = bool({"-h", "--help"} & set(sys.argv[1:]))
+        self._exit: SystemExit | None = None
+        setup.enable_mode(settings)
+        _load_megatron(self.patches)
+        self.program = Program(settings, self.patches)
+        self._training = MegatronTraining(flags, self.program, self.patches) if scripts.exists() else None
+        programs.choose_backend(self.patches, "init_process_group", self._backend, self._groups_exist)
+        if settings.fixed_order:
+            programs.choose_backend(self.patches, "new_group", self._backend_of_a_subgroup)
+        self.patches.set(request, "attached", settings)
+        self.patches.set(sys, "exit", functools.partial(self._note_the_status, sys.exit))
+        atexit.register(self._at_exit)
+        self.patches.on_undo(lambda: atexit.unregister(self._at_exit))
+
+    @property
+    def settings(self) -> RunSettings:
+        return self._training.settings if self._training else self._settings
+
+    def finish(self, error: BaseException | None) -> None:
+        if self._wants_help:
+            return
+        self.program.close(error)
+        if self._settings.wants_steps and not (error or self.program.has_recorded):
+            raise InputError(
+                f"{self._script} ended with no step recorded. A step is one of megatron.training, or of a torch "
+                "or Megatron optimizer in this process, with a loss or a digest. If the program starts its own "
+                "workers, call megatron_det.attach() in each. If it has no optimizer, use megatron_det.Recorder."
+            )
+
+    def _backend(self, asked: str | None) -> str | None:
+        if asked not in (None, "nccl", "gloo"):
+            if self.settings.fixed_order and asked not in ("det_nccl", "det_gloo", "fake"):
+                raise DeterminismError(
+                    f"The script asks for the backend {asked!r}, whose sums {self.settings.guarantee.flag} cannot "
+                    "order. Have it ask for nccl or gloo."
+                )
+            return asked
+        return setup.backend(self.settings, "gloo" if asked == "gloo" or _cannot_use_nccl() else "nccl")
+
+    def _backend_of_a_subgroup(self, asked: str | None) -> str | None:
+        """Those that megatron.training names a backend for only move data."""
+        return asked if asked is None or self.program.is_on_megatron_training else self._backend(asked)
+
+    def _groups_exist(self) -> None:
+        self._has_groups = True
+        if self.settings.guarantee:
+            determinism.check_ranks_agree()
+
+    def _note_the_status(self, leave: Any, status: Any = None, /) -> NoReturn:
+        """An exit handler is not told the status."""
+        self._exit = SystemExit(status) if status else None
+        raise leave(status)
+
+    def _at_exit(self) -> None:
+        # A data loader's worker imports the script again. So does each rank that the script itself spawns,
+        # and then this process has only started them.
+        is_bystander = multiprocessing.parent_process() is not None or (
+            not self._run_dir or (self._run_dir / HEADER).exists()
+        )
+        if is_bystander and not (self._has_groups or self.program.has_recorded):
+            return
+        try:
+            _end(getattr(sys, "last_value", self._exit))
+        except InputError as error:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+                print(f"megatron-det: {error}", file=sys.stderr, flush=True)
+            os._exit(2)  # an exception here would leave the status at 0
+
+
+def _load_megatron(patches: Patches) -> None:
+    stack.prepare()
+    if scripts.exists():
+        scripts.load(patches)
+
+
+def _cannot_use_nccl() -> bool:
+    """Under another launcher each rank may see only its own GPU, so the script's choice stands there."""
+    return not stack.gpu_in_use() or (launcher.started_by_us() and launcher.native_backend() == "gloo")
+
+
+def run(script: str, argv: Sequence[str], nproc: int | None, *, is_module: bool = False) -> int:
+    """Run `script` on every rank, as `python script argv` or `python -m` would. Returns the exit status."""
+    # Before Megatron is imported, because a checkout's scripts sit beside its `megatron` package.
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(script).resolve().parent))
+    if is_module and not (script.partition(".")[0] and importlib.util.find_spec(script.partition(".")[0])):
+        raise InputError(f"There is no module {script}. Check the name, and PYTHONPATH.")
+    if not is_module and not Path(script).is_file():
+        raise InputError(f"There is no script {script}. Check the path; the script comes before its flags.")
+    launcher.world_size(nproc)
+    setup.prepare_environment(RunSettings.of(_with_the_request(argv)))
+    if not launcher.is_one_rank_of_a_job() and not stack.gpu_in_use():
+        stack.preload()
+        with Patches() as patches:
+            _load_megatron(patches)  # once, for the ranks to inherit
+    return launcher.run_job(_rank_main, (script, list(argv), is_module), nproc, backend=None)
+
+
+def _rank_main(script: str, argv: list[str], is_module: bool = False) -> int:
+    sys.argv = [script, *argv]
+    attach()
+    assert _attached is not None
+    _attached.program.stops_when_asked = True
+    try:
+        _execute(script, is_module)
+    except BaseException as error:
+        _end(error)
+        raise
+    detach()
+    return 0
+
+
+_finished: list[object] = []
+"""Kept alive: freeing torch's DDP frees its gloo group under the GIL, which can deadlock."""
+
+
+def _execute(script: str, is_module: bool) -> None:
+    try:
+        if is_module:
+            _finished.append(runpy.run_module(script, run_name="__main__", alter_sys=True))
+        else:
+            _finished.append(runpy.run_path(script, run_name="__main__"))
+    except SystemExit as ending:
+        _finished.append(ending)
+        if ending.code == 2:  # argparse has said why
+            raise InputError(f"{script} refused its arguments.") from None
+        if ending.code:
+            raise RuntimeError(f"{script} exited with {ending.code!r}") from None
+    except ImportError as error:
+        if error.name == "megatron.training":
+            scripts.load(Patches())  # which says where to get it
+        if is_module and str(error).startswith(f"No module named {script}"):
+            raise InputError(f"{error}. Check the name, and PYTHONPATH.") from None
+        raise

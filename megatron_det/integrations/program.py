@@ -1,0 +1,159 @@
+"""The run record of any PyTorch program: each optimizer step is a step."""
+
+import contextlib
+import os
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from megatron_det.compat.megatron.shards import inner_optimizer, unchained
+from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import programs
+from megatron_det.errors import DeterminismError, InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.integrations import discovery, interruption, recorder, request
+from megatron_det.integrations.claim import Claim
+from megatron_det.integrations.settings import RunSettings
+
+
+class Program:
+    """Watches the process until a trainer that we know, or a `Recorder` of the program's own, takes over.
+
+    The record begins at the first step, and not at the first forward pass: there a pipeline's later stages are
+    still waiting for the first, and cannot join a collective.
+    """
+
+    def __init__(self, settings: RunSettings, patches: Patches) -> None:
+        from megatron.core.transformer.module import MegatronModule
+
+        self.is_on_megatron_training = False
+        self.stops_when_asked = False
+        self._settings, self._step = settings, 0
+        self._made: list[weakref.ref[Any]] = []
+        self._model: list[nn.Module] = []
+        self._optimizers: list[Any] = []
+        self._loss: torch.Tensor | None = None
+        self._recorder: recorder.Recorder | None = None
+        self._exits = contextlib.ExitStack()
+        self._is_taken_over = self._has_a_value = False
+        self._hooks, self._until_traced = Patches(), Patches()
+        patches.on_undo(self._hooks.undo)
+        if settings.guarantee:
+            programs.after_construction(self._hooks, MegatronModule, self._switch_the_mode_on)
+        if not (settings.guarantee or settings.wants_steps):
+            return
+        self._hooks.on_undo(self._until_traced.undo)
+        self._hooks.set(recorder, "before_entering", self._on_a_recorder)
+        programs.after_construction(
+            self._hooks, torch.optim.Optimizer, lambda each: self._made.append(weakref.ref(each))
+        )
+        programs.after_steps(self._hooks, self._after_a_step)
+        if settings.run_dir:
+            programs.before_backward(self._hooks, lambda loss: setattr(self, "_loss", loss))
+        if settings.traces:
+            programs.before_module_calls(self._until_traced, self._before_a_call)
+
+    @property
+    def has_recorded(self) -> bool:
+        if self._recorder and self._is_taken_over:
+            return self._recorder._last_step is not None
+        return self._is_taken_over or self._has_a_value
+
+    def stand_down(self) -> None:
+        """Something else records from here on."""
+        self._is_taken_over = True
+        self._hooks.undo()
+        if self._recorder:
+            self._recorder._release()
+            self._recorder = None
+
+    def close(self, error: BaseException | None) -> None:
+        """The program has ended, with `error` or well."""
+        if self._recorder and self._recorder._is_open:
+            self._recorder._exchange.is_left = True  # another rank may have failed, and be anywhere
+        self._exits.__exit__(type(error) if error else None, error, None)
+        if not error:
+            self._refuse_what_needs_a_trainer()
+
+    def _switch_the_mode_on(self, module: Any) -> None:
+        """Before the module's layers read the flag to choose their kernels."""
+        if not self.is_on_megatron_training and hasattr(module.config, "deterministic_mode"):
+            module.config.deterministic_mode = True
+
+    def _refuse_what_needs_a_trainer(self) -> None:
+        if self.is_on_megatron_training or self._is_taken_over:
+            return
+        if self._settings.guarantee == Guarantee.LAYOUT:
+            raise DeterminismError(
+                "--layout-invariant must split the batch and seed the layers, which it can do only for "
+                "megatron.training. In a trainer of your own, use megatron_det.LayoutInvariance, or ask for "
+                "--deterministic-collectives."
+            )
+        if self._settings.audit_kernels:
+            raise InputError(
+                "--audit-kernels needs megatron.training. Drop it, and use `megatron-det kernels check PATH`."
+            )
+        if os.environ.get(interruption.SAVE_AT):
+            raise InputError(
+                "--resume-at saves and loads through megatron.training, which this program does not use. Resume "
+                "it yourself, with a megatron_det.Recorder, and compare the records with `megatron-det diff`."
+            )
+
+    def _on_a_recorder(self, entering: recorder.Recorder) -> None:
+        if entering is self._recorder:
+            return
+        self._refuse_what_needs_a_trainer()
+        if self._recorder and self._step:
+            raise InputError(
+                "The program enters a Recorder after an optimizer step, and that step has already begun a "
+                "record. Enter the Recorder before the first step."
+            )
+        self.stand_down()
+
+    def _find(self) -> None:
+        """In place, where the recorder notices it."""
+        made = [each for reference in self._made if (each := reference()) is not None]
+        self._model[:], self._optimizers[:] = discovery.find(made)
+
+    def _new_recorder(self) -> recorder.Recorder:
+        settings = self._settings
+        return recorder.Recorder(
+            settings.run_dir, self._model, self._optimizers, resumed_from=0, **settings.recorder_options
+        )
+
+    def _before_a_call(self, module: nn.Module) -> None:
+        if not (self._made and torch.is_grad_enabled()) or self._recorder:
+            return
+        if any(each.requires_grad for each in module.parameters()):
+            self._until_traced.undo()
+            self._find()
+            self._recorder = self._new_recorder()
+            self._recorder._trace_early()
+
+    def _after_a_step(self, optimizer: Any, result: Any) -> None:
+        self._refuse_what_needs_a_trainer()
+        known = [each for link in unchained(self._optimizers) for each in (link, inner_optimizer(link))]
+        if not self._step or all(optimizer is not each for each in known):
+            if isinstance(optimizer, torch.optim.Optimizer) and all(r() is not optimizer for r in self._made):
+                self._made.append(weakref.ref(optimizer))  # a copy, or one that is older than `attach`
+            self._find()
+        if not self._step:
+            self._begin()
+        self._step += 1
+        if self._recorder:
+            loss, self._loss = self._loss, None
+            norm = result[1] if isinstance(result, tuple) else None  # Megatron's
+            line = self._recorder.step(self._step, {"loss": loss, "grad-norm": norm})
+            self._has_a_value |= bool(line) or not self._settings.run_dir
+        if self.stops_when_asked and self._step == request.last_step():
+            raise SystemExit(0)
+
+    def _begin(self) -> None:
+        self._until_traced.undo()
+        if self._settings.wants_steps:
+            self._recorder = self._recorder or self._new_recorder()
+            self._exits.enter_context(self._recorder)
+        else:
+            Claim(self._model, self._optimizers).check_everything(self._optimizers)
