@@ -48,7 +48,9 @@ class Gradients:
         self._experts = {chunk: _experts(chunk) if by_microbatch else [] for chunk in model}
         has_experts = by_microbatch and bool(model[0].config.num_moe_experts)
         self._terms = (microbatches if has_experts else reference.dp or microbatches) * groups.cp.size()
-        self._as_integers = reference.dp != groups.dp.size() or has_experts
+        self._as_integers = (
+            reference.dp != groups.dp.size() or has_experts or ddp.reduces_in_two_stages(model[0])
+        )
         if not is_fixed_order(model[0].intra_dp_cp_group):
             raise DeterminismError("Layout invariance needs DDP on the fixed-order groups that it was given.")
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import shards
+from megatron_det.compat.megatron import ddp, shards
 from megatron_det.compat.patches import Patches
 from megatron_det.numerics import fixed_point
 from megatron_det.numerics.runs import joined
@@ -19,7 +19,7 @@ class Norms:
     """Takes over the optimizer's gradient norm and its count of zeros."""
 
     def __init__(self, model: Sequence[Any], optimizer: Any, groups: Any, patches: Patches) -> None:
-        self._model, self._optimizer, self._collection = model, optimizer, groups
+        self._model, self._optimizer = model, optimizer
         self._groups = groups.dp_cp, groups.mp
         patches.set(optimizer, "get_grad_norm", lambda: exact_norm(self._gradients(), self._groups))
         patches.set(optimizer, "count_zeros", lambda: count_zeros(self._gradients(), self._groups))
@@ -38,11 +38,11 @@ class Norms:
             parameter = shard.of.parameter
             split = getattr(parameter, "tensor_model_parallel", False)
             if shard.main is not None and not shard.of.is_copy and (split or shard.of.tp_rank == 0):
-                axis = "dp_cp" if getattr(parameter, "allreduce", True) else "expt_dp"
-                by_replicas.setdefault(getattr(self._collection, axis), []).append(shard.main)
-        if self._optimizer.config.use_distributed_optimizer:
-            return [(main, None) for mains in by_replicas.values() for main in mains]
-        counted: list[tuple[torch.Tensor, slice | None]] = []
+                group = shard.of.ancestors[0].param_to_bucket_group[parameter]  # type: ignore[index]
+                by_replicas.setdefault(ddp.replicas(group), []).append(shard.main)
+        counted: list[tuple[torch.Tensor, slice | None]] = [
+            (main, None) for main in by_replicas.pop(None, ())
+        ]
         for replicas, mains in by_replicas.items():
             total = sum(main.numel() for main in mains)
             start, end = (total * (replicas.rank() + more) // replicas.size() for more in (0, 1))

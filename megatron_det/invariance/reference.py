@@ -121,6 +121,10 @@ class ReferenceLayout:
                 f"FP8 {below}: Transformer Engine keeps one state for it in a process. {keep_tp}",
             ),
             (
+                in_shards and (getattr(settings, "num_distributed_optimizer_instances", None) or 1) > 1,
+                f"Several optimizer instances {below}. Pass --num-distributed-optimizer-instances 1.",
+            ),
+            (
                 in_shards and has("hybrid_layer_pattern", "hybrid_override_pattern"),
                 f"A hybrid model {below}. {keep_tp}",
             ),

@@ -82,6 +82,11 @@ class Shards:
                 "initialising(). Build it there, or run at that size."
             )
 
+        if ddp.reduces_in_two_stages(model[0]):
+            raise DeterminismError(
+                "Below the reference layout's TP size, use one distributed optimizer instance."
+            )
+
         def for_each_shard(
             group: str, keyword: str, original: Callable[..., Any], *_: Any, **given: Any
         ) -> None:

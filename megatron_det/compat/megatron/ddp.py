@@ -29,6 +29,19 @@ def bucket_groups(chunk: Any) -> list[Any]:
     return chunk.bucket_groups + chunk.expert_parallel_bucket_groups
 
 
+def replicas(group: Any) -> Any:
+    """The process group whose ranks update the same elements of these buckets, or None if each has its own."""
+    if group.ddp_config.use_distributed_optimizer:
+        return getattr(group, "inter_distributed_optimizer_instance_group", None)
+    return group.data_parallel_group
+
+
+def reduces_in_two_stages(chunk: Any) -> bool:
+    """Within each instance of the distributed optimizer, and then between them."""
+    names = "num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"
+    return any((getattr(chunk.ddp_config, name, None) or 1) > 1 for name in names)
+
+
 def take_buckets(group: Any, patches: Patches, *, as_integers: bool) -> list[Bucket]:
     """Have DDP sum the group's buckets unscaled and unchecked, or in their place int64 buffers of ours."""
     found = []

@@ -52,7 +52,6 @@ REFUSED = [
     (LAYOUT, {"use_megatron_fsdp": True}),
     (LAYOUT, {"use_torch_fsdp2": True}),
     (LAYOUT, {"tensor_parallel_num_weight_shards": 4, "tensor_model_parallel_size": 2}),
-    (LAYOUT, {"num_distributed_optimizer_instances": 2}),
     (LAYOUT, {"fp8": "hybrid"}),
     (LAYOUT, {"fp8": "e4m3", "fp8_recipe": "mxfp8"}),
     (LAYOUT, {"fp4": "e2m1"}),

@@ -28,10 +28,18 @@ class Model:
     pipeline: str = PP2
     fixed: str = ""  # the axes that a reference layout has to give
     tolerance: float = 0.02
+    production: str = ""
 
 
 MODELS = {
-    "deepseek": Model(f"{DEEPSEEK} {EP} --global-batch-size 8", ranks=2, dp=2, fewer=1, fixed="ep=2"),
+    "deepseek": Model(
+        f"{DEEPSEEK} {EP} --global-batch-size 8",
+        ranks=2,
+        dp=2,
+        fewer=1,
+        fixed="ep=2",
+        production="--num-distributed-optimizer-instances 2",
+    ),
     "tied-mtp-per-token-context": Model(
         "--position-embedding-type rope --mtp-num-layers 2 --calculate-per-token-loss --context-parallel-size 2 "
         "--bf16 --global-batch-size 4",
@@ -70,7 +78,7 @@ def run(folder, name, ranks, flags):
 def test_three_layouts_give_one_result_which_is_megatrons_to_rounding(name, tmp_path, device):
     model = MODELS[name]
     production, pipelined = (
-        (model.ranks * model.dp, f"{OVERLAP} {RESHARDABLE}"),
+        (model.ranks * model.dp, f"{OVERLAP} {RESHARDABLE} {model.production}"),
         (model.ranks * 2, model.pipeline),
     )
 
