@@ -86,12 +86,13 @@ def writes(chunk: Any) -> list[int]:
 def replace_in_finalize(model: Sequence[Any], name: str, hook: Callable[..., None], patches: Patches) -> None:
     """For this model, have `finalize_model_grads` call `hook(original, ...)` in place of its step of that name."""
     module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
-    if not hasattr(original := getattr(module, name), "__wrapped__"):
+    if "can_be_replaced" not in vars(original := getattr(module, name)):
         # It stays: it acts only on marked models, and several of those may come and go in any order.
         @functools.wraps(original)
         def unless_replaced(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
             replacement = vars(model[0]).get(name)
             (functools.partial(replacement, original) if replacement else original)(model, *args, **kwargs)
 
+        vars(unless_replaced)["can_be_replaced"] = True
         setattr(module, name, unless_replaced)
     patches.set(model[0], name, hook)

@@ -78,6 +78,10 @@ class Threads:
                 while not future.done():
                     turn(index, _ABANDONED)
             raise
+        except BaseException:  # An interrupt can come in any turn, and Python waits for the threads at exit.
+            for answers in self._answers:
+                answers.put(_ABANDONED)
+            raise
 
 
 def _settings_of_this_thread() -> Callable[[], contextlib.ExitStack]:
