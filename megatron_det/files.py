@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing it so that a crash leaves no half file."""
 
+import contextlib
 import errno
 import fcntl
 import io
@@ -52,13 +53,20 @@ def read_lines(path: str | os.PathLike[str], *, longest: int) -> Iterator[str]:
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
     """Replace the file with `text`, or leave it as it was."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` if the block ends well."""
     target = Path(path)
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with open(draft, "w", encoding="utf-8") as file:
-                file.write(text)
+            with open(draft, "wb") as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)

@@ -97,7 +97,7 @@ def trainer_flags(
     args = parse_overrides([*RECIPES[recipe][device].split(), "--lr", "1e-4", *overrides])
     args.trace, args.portable_cpu = variant.trace, variant.portable_cpu
     if not variant.trace:
-        args.trace_steps = args.trace_ranks = args.trace_operators = None
+        args.trace_steps = args.trace_ranks = args.trace_operators = args.capture = None
     grid, args.gradient_grid, args.reference_layout = args.gradient_grid, None, None
     try:
         if args.global_batch_size is None:

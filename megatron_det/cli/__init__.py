@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": "say what each guarantee makes of a job, without starting it",
     "verify": "launch a run twice, independently, and compare every bit",
     "diff": "show the first place where two runs differ",
+    "replay": "run a captured module call again, many times",
     "golden": "record golden values, or compare a run with them",
     "test": "run functional cases against their golden values",
     "kernels": "list, check and replay the kernels of the manifest",

@@ -27,6 +27,7 @@ from megatron_det.records.run import Line
 from megatron_det.records.state import Known, StateDigest
 from megatron_det.records.writer import RecordWriter
 from megatron_det.trace import targets
+from megatron_det.trace.capture import Capture
 from megatron_det.trace.format import TraceWriter
 from megatron_det.trace.operators import Operators
 from megatron_det.trace.tracer import Tracer
@@ -49,6 +50,7 @@ class Recorder:
         trace: also keep a digest of every module's tensors, from which `diff` finds a difference's origin.
         trace_steps, trace_ranks: trace only these. Either implies `trace`.
         trace_operators: "STEP:MODULE", to trace that step with each operator inside that module.
+        capture: "STEP:MODULE", to trace that step and save that module's calls, for `replay`.
         check_replicas: compare the replicas at the multiples of this step number. 0 is never.
             `step` raises `ReplicaDriftError` on every rank if they differ.
         groups: a `ProcessGroupCollection`, or a process group, of the ranks that take part. Default: all.
@@ -74,6 +76,7 @@ class Recorder:
         trace_steps: range | None = None,
         trace_ranks: Collection[int] | None = None,
         trace_operators: str | None = None,
+        capture: str | None = None,
         check_replicas: int = 0,
         grad_scaler: Any = None,
     ) -> None:
@@ -88,7 +91,8 @@ class Recorder:
             type(trace_steps) is range and trace_steps and trace_steps.step == 1
         ):
             raise InputError(f"trace_steps is {trace_steps!r}. Give consecutive steps, as in range(10, 13).")
-        self._looks = [kind(text) for kind, text in ((Operators, trace_operators),) if text is not None]
+        looks = (Operators, trace_operators), (Capture, capture)
+        self._looks = [kind(text) for kind, text in looks if text is not None]
         trace_steps = targets.steps_for(self._looks, trace, trace_steps)
         self._traces = trace or trace_steps is not None or trace_ranks is not None
         if self._traces and run_dir is None:

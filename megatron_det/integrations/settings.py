@@ -20,10 +20,13 @@ class RunSettings:
     trace_steps: tuple[int, int | None] | None = None
     trace_ranks: list[int] | None = None
     trace_operators: str | None = None
+    capture: str | None = None
     check_replicas: int = 0
 
     def __post_init__(self) -> None:
-        if not self.run_dir and (self.trace or self.trace_steps or self.trace_ranks or self.trace_operators):
+        if not self.run_dir and (
+            self.trace or self.trace_steps or self.trace_ranks or self.trace_operators or self.capture
+        ):
             raise InputError("A trace is kept with the run record. Pass --run-dir DIR.")
 
     @classmethod
@@ -53,5 +56,6 @@ class RunSettings:
             "trace_steps": self.trace_steps and range(first, 2**62 if last is None else last + 1),
             "trace_ranks": self.trace_ranks,
             "trace_operators": self.trace_operators,
+            "capture": self.capture,
             "check_replicas": self.check_replicas,
         }

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megatron_det.testing.captures import replay_capture as replay_capture
     from megatron_det.testing.comparison import BitMismatch as BitMismatch
     from megatron_det.testing.comparison import assert_same_bytes as assert_same_bytes
     from megatron_det.testing.native_sums import record_native_sums as record_native_sums
@@ -26,6 +27,7 @@ _HOMES = {
     "delays": "stressors",
     "poisoned_memory": "stressors",
     "record_native_sums": "native_sums",
+    "replay_capture": "captures",
     "run_on_ranks": "ranks",
     "shifted_allocations": "stressors",
 }

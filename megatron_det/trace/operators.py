@@ -32,7 +32,8 @@ _PLUMBING = (_TORCH, f"{_OURS}trace/", f"{_OURS}compat/torch/", f"{_OURS}compat/
 # Our own digests, and code that works on buffers while they are in transit.
 _UNSEEN = (
     f"{_OURS}trace/log.py",
-    f"{_OURS}trace/capture.py",
+    f"{_OURS}trace/stored_objects.py",
+    f"{_OURS}compat/megatron/random_state.py",
     f"{_OURS}compat/megatron/rng_checksums.py",
     f"{_OURS}collectives/",
     f"{_TORCH}distributed/fsdp/",

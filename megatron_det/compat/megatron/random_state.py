@@ -34,6 +34,40 @@ def save() -> Callable[[], None]:
     return restore
 
 
+def as_data() -> dict[str, Any]:
+    """The same states as tensors and plain values, for a file."""
+    kind, keys, *rest = numpy.random.get_state()
+    tracker = tracker_in_use()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
+        "host": torch.get_rng_state(),
+        "device": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "tracked": {
+            name: _value(state).clone() for name, state in ((tracker and tracker.get_states()) or {}).items()
+        },
+    }
+
+
+def from_data(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    numpy.random.set_state(states["numpy"])
+    torch.set_rng_state(states["host"])
+    if states["device"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(states["device"])
+    if states["tracked"] and (module := sys.modules.get("megatron.core.tensor_parallel.random")):
+        tracker = module.get_cuda_rng_tracker()
+        held = tracker.get_states() or {}
+        tracker.set_states(
+            {
+                name: held[name].set_state(state)
+                if isinstance(held.get(name), torch.Generator)
+                else state.clone()
+                for name, state in states["tracked"].items()
+            }
+        )
+
+
 def tracker_in_use() -> Any:
     # `get_cuda_rng_tracker` would create one, and so decide its kind for the rest of the process.
     module = sys.modules.get("megatron.core.tensor_parallel.random")

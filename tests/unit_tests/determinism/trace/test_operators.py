@@ -9,7 +9,7 @@ from megatron_det import Recorder
 from megatron_det.cli import main
 from megatron_det.errors import InputError
 from megatron_det.report.page import render
-from megatron_det.testing import run_on_ranks
+from megatron_det.testing import RankError, replay_capture, run_on_ranks
 from tests.unit_tests.determinism.trace import kernels
 from tests.unit_tests.determinism.trace.faults import compare, find
 from tests.unit_tests.determinism.trainer import runs
@@ -92,7 +92,7 @@ def _megatron(folder):
     looks = {"trace_operators": f"1:{MLP}"}
     cases = {
         "plain": {},
-        "whole": {"trace_operators": "1:"},
+        "whole": {"trace_operators": "1:", "capture": f"1:{MLP}"},
         "sound": looks,
         **dict.fromkeys(kernels.OPERATORS, looks),
     }
@@ -106,6 +106,9 @@ def _megatron(folder):
         fault = kernels.faulty(name if torch.distributed.get_rank() == 1 else None)
         with Recorder(folder / name, trainer.model, trainer.optimizer, **options) as recorder, fault:
             recorder.step(1, trainer.step())
+        if "capture" in options:
+            file = folder / name / "captures" / f"step-1-rank-{torch.distributed.get_rank()}.pt"
+            (folder / f"{file.stem}.json").write_text(json.dumps(replay_capture(file, mlp, runs=2).to_json()))
         trainer.close()
 
 
@@ -125,3 +128,15 @@ def test_a_megatron_models_fault_is_traced_to_its_operator_and_line(megatron, fa
 def test_looking_changes_no_bit_of_a_megatron_model(megatron):
     assert runs.steps(megatron / "plain") == runs.steps(megatron / "sound") == runs.steps(megatron / "whole")
     assert runs.steps(megatron / "plain") != runs.steps(megatron / "custom")
+
+
+def _rebuild(file):
+    replay_capture(file, trusted={kernels.__name__: kernels})
+
+
+def test_a_module_that_communicates_replays_only_as_the_users_own(megatron):
+    for rank in (0, 1):
+        report = json.loads((megatron / f"step-1-rank-{rank}.json").read_text())
+        assert (report["repeats"], report["matches"], report["backward"]) == (True, True, True)
+    with pytest.raises(RankError, match=r"a group of 2 ranks.*replay_capture"):
+        run_on_ranks(_rebuild, 1, megatron / "whole/captures/step-1-rank-0.pt")

@@ -1,0 +1,73 @@
+"""`megatron-det replay`: run a captured call again, many times."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from megatron_det.cli import DIFFERS, HOLDS
+from megatron_det.cli.output import print_json
+from megatron_det.compat import stack
+from megatron_det.errors import InputError
+from megatron_det.integrations.flags import number
+from megatron_det.text import printable
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megatron-det replay",
+        description="Run the calls that --capture saved again, in this process, and say whether they repeat "
+        "and whether they match the captured output.",
+        epilog="Exit status: 0 both hold, 1 either does not, 2 the file is unusable or the module cannot be rebuilt.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", metavar="FILE", help="a file in a run's captures folder")
+    parser.add_argument(
+        "--runs", type=number(int, 2), default=20, metavar="N", help="of each call (default: 20)"
+    )
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a Python module or script of yours that defines the captured classes; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    args = parser.parse_args(argv)
+
+    from megatron_det.testing import captures
+    from megatron_det.trace import capture
+
+    content = capture.load(args.file)
+    for name in capture.VARIABLES:
+        if name in content.get("variables", ()):
+            os.environ.setdefault(name, content["variables"][name])
+    with contextlib.redirect_stdout(sys.stderr):
+        if content.get("megatron"):
+            stack.prepare()
+        trusted = {alias: module for name in args.imports for alias, module in _import(name).items()}
+        result = captures.replay(content, None, args.runs, trusted)
+    if args.json:
+        print_json(result.to_json())
+    else:
+        print(printable(str(result).splitlines()))
+    return HOLDS if result else DIFFERS
+
+
+def _import(name: str) -> dict[str, ModuleType]:
+    """By each name that it may have had in the job."""
+    is_script = name.endswith(".py")
+    sys.path.insert(0, str(Path(name).parent.absolute()) if is_script else os.getcwd())
+    try:
+        module = importlib.import_module(Path(name).stem if is_script else name)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"--import {name}: {type(error).__name__}: {error}. Name a module or script that can be imported, "
+            'and that trains only under `if __name__ == "__main__":`.'
+        ) from None
+    return dict.fromkeys([module.__name__, *(["__main__", "__mp_main__"] * is_script)], module)
