@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
     from megatron_det.integrations.attachment import attach as attach
     from megatron_det.integrations.attachment import detach as detach
+    from megatron_det.integrations.bridge import BridgeCallback as BridgeCallback
     from megatron_det.integrations.recorder import Recorder as Recorder
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
@@ -46,6 +47,7 @@ _HOMES = {
 _MODULES = ("collectives", "determinism", "testing")
 
 __all__ = list(_HOMES)
+_HOMES["BridgeCallback"] = "integrations.bridge"  # not for `import *`: it needs Megatron-Bridge
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_det import determinism
 from megatron_det.compat import stack
@@ -25,6 +25,9 @@ from megatron_det.integrations.megatron_training import MegatronTraining
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.launch import launcher
 from megatron_det.records.run import HEADER
+
+if TYPE_CHECKING:
+    from megatron_det.integrations.program import Program
 
 _attached: "_Attachment | None" = None
 
@@ -50,6 +53,12 @@ def attach(*flags: str) -> None:
 def detach() -> None:
     """Finish the record, and undo `attach`'s hooks. The end of the process does so too, unless it is killed."""
     _end(None)
+
+
+def program() -> "Program":
+    if _attached is None:
+        raise InputError("This process has detached. Make a new callback, or attach again, before it trains.")
+    return _attached.program
 
 
 def _end(error: BaseException | None) -> None:

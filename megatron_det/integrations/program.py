@@ -69,6 +69,17 @@ class Program:
             self._recorder._release()
             self._recorder = None
 
+    def hand_over(self, model: Any, optimizer: Any, *, resumed_from: int) -> recorder.Recorder | None:
+        """For a trainer that reports its own steps: the recorder, if one is asked for. `close` ends it."""
+        self._refuse_what_needs_a_trainer()
+        self.stand_down()
+        if not self._settings.wants_steps:
+            Claim(model, optimizer).check_everything(optimizer)
+            return None
+        made = recorder.Recorder(model=model, optimizer=optimizer, resumed_from=resumed_from)
+        self._recorder = self._exits.enter_context(made)
+        return made
+
     def close(self, error: BaseException | None) -> None:
         """The program has ended, with `error` or well."""
         if self._recorder and self._recorder._is_open:

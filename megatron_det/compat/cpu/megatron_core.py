@@ -93,8 +93,9 @@ def _scale_fsdp_gradients_first(patches: Patches) -> None:
 
 def pretend_a_gpu(patches: Patches) -> None:
     """Without a GPU, `megatron.training.initialize` refuses to start, and skips the groups and seeds."""
-    devices.answer(patches, "is_available", True, "megatron.training.initialize")
-    devices.answer(patches, "device_count", 1, "megatron.training.initialize")
+    starters = "megatron.training.initialize", "megatron.bridge.training.initialize"
+    devices.answer(patches, "is_available", True, starters)
+    devices.answer(patches, "device_count", 1, starters)
     # An architecture on which Megatron asks for no particular CUDA_DEVICE_MAX_CONNECTIONS.
     chip = types.SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
     devices.answer(patches, "get_device_properties", chip, "megatron.training")

@@ -2,11 +2,13 @@
 
 import importlib.util
 import json
+import sys
 
 import pytest
 
 from megatron_det.cli import main
 
+from ..trainer.runs import steps
 from .test_examples import EXAMPLES
 
 
@@ -32,3 +34,22 @@ def test_hugging_faces_trainer(verify, fault):
     status, report = verify("--nproc", 3, EXAMPLES / "hf_trainer.py", "--deterministic-collectives", *fault)
     assert (status, report["steps"]["count"]) == (len(fault), 4)
     assert (report["origin"] or {}).get("module") == ("transformer.h.1.mlp.dropout" if fault else None)
+
+
+@needs("ray")
+def test_ray_actors(verify):
+    status, report = verify("--", sys.executable, EXAMPLES / "ray_actors.py")
+    assert (status, report["steps"]["count"]) == (0, 5)
+
+
+@needs("megatron.bridge")
+def test_bridge_records_its_own_steps_and_evaluations(verify, tmp_path):
+    assert verify("--nproc", 3, EXAMPLES / "bridge.py", "--deterministic-collectives")[0] == 0
+    lines = steps(tmp_path / "first")
+    assert [line["step"] for line in lines if {"lm loss", "grad-norm", "state"} <= line.keys()] == [
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert [line["step"] for line in lines if "validation lm loss" in line] == [2, 4]
