@@ -11,9 +11,14 @@ EXTRAS_te := [te-cpu]
 
 # The oldest environment runs the whole suite. The others run what can differ there.
 SUITE := tests/unit_tests/determinism
-SAME_ON_ANY_STACK := bench golden launch report records/test_damage.py records/test_diff.py records/test_verdicts.py \
-	rules/test_doctor.py testing/test_plugin.py trace/test_commands.py trace/test_files.py trainer/test_commands.py
-TESTS_newest := $(addprefix --ignore $(SUITE)/,$(SAME_ON_ANY_STACK))
+TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
+	compat correctness integrations kernels numerics process_groups release rules/test_environment.py rules/test_features.py \
+	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
+	invariance/test_gradients.py invariance/test_reference_layout.py records/test_aux_state.py records/test_state.py \
+	testing/test_resume_at.py testing/test_verify.py trace/test_operators.py \
+	trainer/test_commands.py::test_verify_takes_a_script_and_several_layouts \
+	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
+	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
 TESTS_te := $(SUITE)/transformer_engine
 
 .PHONY: verify test lint docs install
