@@ -63,13 +63,13 @@ def transformer_config(args: argparse.Namespace) -> Any:
     )
 
 
-@limits.megatron_refusals()
 def _shards(args: argparse.Namespace) -> int:
     """How many of the reference layout's tensor-parallel shards this rank holds."""
     size = ReferenceLayout.parse(args.reference_layout).tp if args.reference_layout else None
     return size // args.tensor_model_parallel_size if size else 1
 
 
+@limits.megatron_refusals()
 def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size: int) -> list[Any]:
     """This rank's part of the model: one `GPTModel` for each virtual stage."""
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs

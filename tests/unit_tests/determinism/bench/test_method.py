@@ -123,7 +123,7 @@ def test_variants_differ_in_their_guarantee_alone_and_flags_override_the_recipe(
         ("--save folder", "--save has no use"),
         ("--step-range step", "needs --nvtx-sum"),
         ("--hidden-size 33", "must be a multiple"),
-        ("--nproc 2 --recipe moe --expert-model-parallel-size 2", "cannot run as layout-invariant"),
+        ("--nproc 3 --recipe dense --reference-layout dp=2", "cannot run as reference-layout"),
     ],
 )
 def test_a_mistake_gets_a_message_and_status_2_before_any_rank_starts(flags, message, capsys):
