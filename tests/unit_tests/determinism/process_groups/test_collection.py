@@ -53,12 +53,14 @@ def has_the_ranks_that_megatron_chooses():
             **{MEGATRONS_NAMES[name]: size for name, size in layout.items()}
         )
         theirs, their_globals = _ranks(ProcessGroupCollection.use_mpu_process_groups()), _global_ranks()
+        dist.barrier()  # or a fast rank closes a group to which another is still connecting
         parallel_state.destroy_model_parallel()
         ours = ProcessGroupCollection.from_layout(**layout, gloo=True, deterministic=True)
         assert _ranks(ours) == _ranks(ours.deterministic) == theirs
         assert _global_ranks().items() <= their_globals.items()
         if "cp" not in layout:
             assert _global_ranks().keys() >= {name for name in their_globals if "EMBEDDING" not in name}
+        dist.barrier()
         ours.destroy()
 
 
