@@ -21,17 +21,19 @@ _OVERRIDES = [
 
 
 class Globals:
-    """One shard's global groups, scratch buffer and generators."""
+    """One shard's global groups, scratch buffer, open NVTX ranges and generators."""
 
     def __init__(self, groups: Mapping[str, Any]) -> None:
         from megatron.core import parallel_state as module
+        from megatron.core import utils
         from megatron.core.tensor_parallel import random
 
         self._values = {(module, name): group for name, group in parallel_state.by_global(groups).items()}
         self._values |= {(module, name): None for name in _OVERRIDES}
         self._values[module, "_GLOBAL_MEMORY_BUFFER"] = module.GlobalMemoryBuffer()
-        if hasattr(random, "IS_CHECKPOINTING"):
-            self._values[random, "IS_CHECKPOINTING"] = False
+        for owner, name, value in ((random, "IS_CHECKPOINTING", False), (utils, "_nvtx_range_messages", [])):
+            if hasattr(owner, name):
+                self._values[owner, name] = value
         self._restore_generators: Callable[[], None] | None = None
 
     def take_generators(self) -> None:

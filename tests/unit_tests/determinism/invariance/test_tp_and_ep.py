@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_det.compat.megatron import language_models
+from megatron_det.compat.megatron.ranges import Ranges
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.testing import run_on_ranks
 
@@ -127,7 +128,10 @@ def _step(flags, faulty_shard=None):
 
     threads.Threads.run = watching
     with trainer.recording() as recording:
-        with _Products(seen):
+        with (
+            _Products(seen),
+            Ranges(""),
+        ):  # Megatron's NVTX ranges are a stack, which each shard needs for itself
             metrics = trainer.step()
         recording.step(1, metrics)
     threads.Threads.run = run
