@@ -40,6 +40,7 @@ class MegatronTraining:
         from megatron_det.integrations.script_resume import ScriptResume
 
         self.flags, self.settings, self.program = flags, RunSettings.of(flags), program
+        scripts.hook(patches, "load_checkpoint", program.while_loading)
         self.args: Any = None
         self.evaluations = ScriptEvaluations(self.start_recording)
         self.step = 0

@@ -37,7 +37,7 @@ class Program:
         self._loss: torch.Tensor | None = None
         self._recorder: recorder.Recorder | None = None
         self._exits = contextlib.ExitStack()
-        self._is_taken_over = self._has_a_value = False
+        self._is_taken_over = self._has_a_value = self._is_loading = False
         self._hooks, self._until_traced = Patches(), Patches()
         patches.on_undo(self._hooks.undo)
         if settings.guarantee:
@@ -60,6 +60,12 @@ class Program:
         if self._recorder and self._is_taken_over:
             return self._recorder._last_step is not None
         return self._is_taken_over or self._has_a_value
+
+    def while_loading(self, call: Any, given: dict[str, Any]) -> Any:
+        """A hook around Megatron's load of a checkpoint, which may step the optimizer only to allocate its state."""
+        with Patches() as patches:
+            patches.set(self, "_is_loading", True)
+            return call()
 
     def stand_down(self) -> None:
         """Something else records from here on."""
@@ -144,6 +150,8 @@ class Program:
             self._recorder._trace_early()
 
     def _after_a_step(self, optimizer: Any, result: Any) -> None:
+        if self._is_loading:
+            return
         self._refuse_what_needs_a_trainer()
         known = [each for link in unchained(self._optimizers) for each in (link, inner_optimizer(link))]
         if not self._step or all(optimizer is not each for each in known):
