@@ -88,14 +88,14 @@ _OWN_BUFFERS = "It reduces floating-point gradients in buffers of its own."
 # fmt: off
 FEATURES = (
     Feature("tensor parallelism", above_one("tensor_model_parallel_size"), (_C, _G, _C)),
-    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_C, _G, _G)),
+    Feature("pipeline parallelism, virtual too", above_one("pipeline_model_parallel_size"), (_C, _G, _C)),
     Feature("the distributed optimizer", on("use_distributed_optimizer"), (_C, _G, _C)),
     Feature("overlapped gradient and parameter sync", on("overlap_grad_reduce", "overlap_param_gather"),
             (_C, _G, _C)),
-    Feature("bf16", on("bf16"), (_G, _G, _G)),
+    Feature("bf16", on("bf16"), (_G, _G, _C)),
     Feature("dropout", on("hidden_dropout", "attention_dropout"), (_C, _C, _C)),
     Feature("activation recompute", on("recompute_granularity"), (_C, _C, _C)),
-    Feature("mixture of experts", MOE, (_C, _G, _G)),
+    Feature("mixture of experts", MOE, (_C, _G, _C)),
     Feature("sequence parallelism", on("sequence_parallel"), (_C, _C, _C)),
     Feature("Transformer Engine's layers", one_of("transformer_impl", "transformer_engine") & _ENGINE,
             (_K, _K, _K)),
