@@ -13,7 +13,7 @@ class Grid(NamedTuple):
     exponent: int
     peaks: list[Tensor]
 
-    def sum(self, rows: Tensor, out: Tensor) -> None:
+    def sum(self, rows: Tensor | list[Tensor], out: Tensor) -> None:
         self.peaks.append(fixed_point.sum_rows(rows, out, self.exponent))
 
 

@@ -219,9 +219,8 @@ def _sum_received(
 ) -> None:
     """Sum what `all_to_all` received. `own` is the row that this rank sent to itself."""
     if how.grid is not None:
-        if transport.sends_rows:
-            rows[transport.rank].copy_(own)
-        how.grid.sum(rows, out)
+        rank = transport.rank
+        how.grid.sum([*rows[:rank], own, *rows[rank + 1 :]] if transport.sends_rows else rows, out)
     elif transport.sends_rows:
         ordered_sum_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
     else:

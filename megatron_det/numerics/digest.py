@@ -10,12 +10,13 @@ each word and tables that stay in cache.
 
 import collections
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from megatron_det.numerics import has_triton
 
 MASK = 2**64 - 1
 COLUMNS = 4096
@@ -49,7 +50,7 @@ def digest_all(parts: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
     singles = []
     for index, (tensor, offset) in enumerate(parts):
         is_plain = tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
-        if is_plain and tensor.is_cuda and _has_triton() and tensor.is_contiguous():
+        if is_plain and tensor.is_cuda and has_triton() and tensor.is_contiguous():
             alike[tensor.device, _WORD[tensor.element_size()]].append(index)
         elif (
             is_plain
@@ -209,13 +210,8 @@ def add_with_torch(
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-@functools.cache
 def _kernel_for(device_type: str) -> Kernel:
-    if device_type != "cuda" or not _has_triton():
+    if device_type != "cuda" or not has_triton():
         return add_with_torch
     from megatron_det.numerics.digest_triton import add_with_triton
 

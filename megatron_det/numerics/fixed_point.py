@@ -5,12 +5,14 @@ Every device gives the same integers. Nothing here waits for the device.
 """
 
 import functools
-import importlib.util
+import math
 import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+
+from megatron_det.numerics import has_triton
 
 SQUARE_BITS = 46
 """A squared norm's terms are scaled so that the largest is below 2**46."""
@@ -59,8 +61,7 @@ def accumulate_with_numpy(
     if values.dtype != torch.float32 or not values.numel():
         return accumulate_with_torch(total, values, exponent, peak)
     floats, sums, top = values.detach().numpy(), total.numpy(), peak.numpy()
-    # As integers, the signed maximum is the largest positive float, and the unsigned one the most negative.
-    size = max(int(floats.view(np.int32).max()), int(floats.view(np.uint32).max()) & 0x7FFFFFFF)
+    size = _largest_bits(floats)
     limit, shift, shift_bits = _shift_for(exponent)
     if size >= limit:
         return accumulate_with_torch(total, values, exponent, peak)
@@ -80,24 +81,53 @@ def to_float(out: torch.Tensor, total: torch.Tensor, exponent: int) -> None:
         part.copy_(piece.float().mul_(2.0**-exponent))
 
 
-def sum_rows(rows: torch.Tensor, out: torch.Tensor, exponent: int) -> torch.Tensor:
-    """`accumulate` each row of a contiguous matrix, and write `to_float` of the sum to `out`. Returns the peak.
+def sum_rows(rows: torch.Tensor | Sequence[torch.Tensor], out: torch.Tensor, exponent: int) -> torch.Tensor:
+    """`accumulate` each row, and write `to_float` of the sum to `out`, which may be one of them. Returns the peak.
 
-    The integers never reach memory as a whole. `out` may be one of the rows.
+    The integers never reach memory as a whole. A matrix must be contiguous.
     """
     peak = torch.zeros((), dtype=torch.int32, device=out.device)
-    if _fused(rows):
+    if isinstance(rows, torch.Tensor) and _fused(rows):
         from megatron_det.numerics.fixed_point_triton import sum_rows_with_triton
 
         sum_rows_with_triton(rows, out, exponent, peak)
-        return peak
-    width = _PIECE[out.device.type]
-    for columns, part in zip(rows.split(width, dim=1), out.split(width), strict=True):
-        total = torch.zeros_like(part, dtype=torch.int64)
-        for row in columns:
-            accumulate(total, row, exponent, peak)
-        to_float(part, total, exponent)
+    elif out.is_cpu and out.dtype == rows[0].dtype == torch.float32:
+        sum_rows_with_numpy(list(rows), out, exponent, peak)
+    else:
+        sum_rows_as_integers(list(rows), out, exponent, peak)
     return peak
+
+
+def sum_rows_as_integers(
+    rows: Sequence[torch.Tensor], out: torch.Tensor, exponent: int, peak: torch.Tensor
+) -> None:
+    for part, *pieces in zip(_pieces(out), *map(_pieces, rows), strict=True):
+        total = torch.zeros_like(part, dtype=torch.int64)
+        for piece in pieces:
+            accumulate(total, piece, exponent, peak)
+        to_float(part, total, exponent)
+
+
+def sum_rows_with_numpy(
+    rows: Sequence[torch.Tensor], out: torch.Tensor, exponent: int, peak: torch.Tensor
+) -> None:
+    """Whole numbers add exactly in float64 below 2**53. Two of them round once in float32, as the result does."""
+    arrays, result, top = [row.detach().numpy() for row in rows], out.detach().numpy(), peak.numpy()
+    limit = _shift_for(exponent + (len(rows) - 1).bit_length() - 2)[0]
+    for start in range(0, len(result), _ROW):
+        window = slice(start, start + _ROW)
+        part, pieces = result[window], [array[window] for array in arrays]
+        size = max(map(_largest_bits, pieces))
+        if size >= limit:
+            sum_rows_as_integers([row[window] for row in rows], out[window], exponent, peak)
+            continue
+        top[...] = max(int(top), size)
+        term, doubles = _host_scratch(len(part))
+        total = doubles if len(rows) > 2 else doubles.view(np.float32)[: len(part)]
+        total.fill(0)
+        for piece in pieces:
+            total += np.rint(np.multiply(piece, 2.0**exponent, out=term), out=term)
+        np.multiply(total, 2.0**-exponent, out=part, casting="same_kind")
 
 
 def largest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -132,39 +162,58 @@ def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: tor
 
 
 def add_squares_with_numpy(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
-    floats, factor, total = values.detach().float().numpy(), scale.numpy(), 0
-    _, shift, shift_bits = _shift_for(0)
+    """The squares go on a grid of their own, which saves the pass that scales them."""
+    exponent = math.frexp(scale.item())[1] - 1
+    if not -32 <= exponent <= 62:  # A square that counts could leave float32's normal range.
+        return add_squares_with_torch(limbs, values, scale)
+    floats, total = values.detach().float().numpy(), 0
+    _, shift, shift_bits = _shift_for(2 * exponent)
     for start in range(0, len(floats), _ROW):
-        squares = floats[start : start + _ROW] * factor
-        squares *= squares
+        piece = floats[start : start + _ROW]
+        squares = np.square(piece, out=_host_scratch(len(piece))[0])
         total += (int(_shifted(squares, shift).sum()) - len(squares) * shift_bits) % 2**64
     limbs.numpy()[:] += divmod(total, 2**LIMB_BITS)
+
+
+def _largest_bits(floats: np.ndarray) -> int:
+    # As integers, the signed maximum is the largest positive float, and the unsigned one the most negative.
+    return max(int(floats.view(np.int32).max()), int(floats.view(np.uint32).max()) & 0x7FFFFFFF)
 
 
 @functools.cache
 def _shift_for(exponent: int) -> tuple[int, float, int]:
     """The float32 bits of the least magnitude that is too large to shift, then the shift and its bits."""
     limit = 2.0 ** (51 - exponent)
-    return int(np.float32(limit).view(np.int32)), 3 * limit, int(np.float64(3 * limit).view(np.int64))
+    return (
+        int(np.float32(min(limit, 2.0**120)).view(np.int32)),
+        3 * limit,
+        int(np.float64(3 * limit).view(np.int64)),
+    )
 
 
 def _shifted(floats: np.ndarray, shift: float) -> np.ndarray:
-    """The bits of `floats + shift` in float64, in this thread's scratch, which stays in cache."""
-    if not hasattr(_thread, "doubles"):
-        _thread.doubles = np.empty(_ROW)
-    doubles = _thread.doubles[: len(floats)]
+    """The bits of `floats + shift` in float64, in this thread's scratch."""
+    doubles = _host_scratch(len(floats))[1]
     doubles[:] = floats
     doubles += shift
     return doubles.view(np.int64)
 
 
+def _host_scratch(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """This thread's float32 and float64 arrays, which stay in cache."""
+    if not hasattr(_thread, "scratch"):
+        _thread.scratch = _aligned(np.float32), _aligned(np.float64)
+    return _thread.scratch[0][:count], _thread.scratch[1][:count]
+
+
+def _aligned(dtype: type) -> np.ndarray:
+    """numpy aligns to 16 bytes, so each 64-byte store would cross two cache lines."""
+    array: np.ndarray = np.empty(_ROW + 16, dtype)
+    return array[-array.ctypes.data % 64 // array.itemsize :]
+
+
 def _fused(values: torch.Tensor) -> bool:
-    return values.is_cuda and _has_triton()
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    return values.is_cuda and has_triton()
 
 
 def _pieces(flat: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -44,6 +44,35 @@ def test_a_receiver_gets_what_the_senders_integers_would_give(seed, count, dtype
     assert torch.equal(out, (total.double() / 2**20).float().to(dtype))
 
 
+@given(st.integers(0, 99), st.integers(1, 9), st.integers(-60, 120), st.integers(0, 58))
+def test_the_hosts_sum_in_floats_has_the_integers_bits_at_any_size(seed, count, exponent, bits):
+    """From half a grid step, with its ties and negative zeros, to past what float64 adds exactly."""
+    generator = torch.Generator().manual_seed(seed)
+    steps = torch.randint(-(2**24), 2**24, (count, 200), generator=generator).double()
+    steps *= 2.0 ** (torch.randint(-2, bits + 1, steps.shape, generator=generator) - 24).double()
+    steps[:, 0], steps[:, 1], steps[:, 2] = -0.25, 0.5, 1.5
+    # One more than a tie of float32, which a sum that is rounded twice loses.
+    steps[:, 3] = torch.tensor([2.0**bits, 2.0 ** (bits - 24), 1, *[0] * 6])[:count]
+    rows, expected = (steps * 2.0**-exponent).float(), torch.empty(200)
+    total, peak = _sum(rows, exponent)
+    fixed_point.to_float(expected, total, exponent)
+    assert fixed_point.sum_rows(list(rows), rows[-1], exponent).view(torch.float32) == peak
+    assert torch.equal(rows[-1].view(torch.int32), expected.view(torch.int32))
+
+
+@pytest.mark.parametrize("exponent", [-100, -41, -33, -32, 0, 30, 62, 63, 70, 127])
+def test_the_hosts_squares_are_those_of_torch_at_any_scale(exponent):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.rand(70_000, generator=generator) * 2.0 ** torch.randint(
+        -30, 24, (70_000,), generator=generator
+    )
+    values, totals = (values.double() * 2.0**-exponent).float(), []
+    for add in (fixed_point.add_squares_with_numpy, fixed_point.add_squares_with_torch):
+        add(limbs := torch.zeros(2, dtype=torch.int64), values, torch.tensor(2.0**exponent))
+        totals.append((limbs[0].item() << fixed_point.LIMB_BITS) + limbs[1].item())
+    assert totals[0] == totals[1] > 2**46
+
+
 def test_order_changes_a_float_sum_and_not_ours():
     terms = list(torch.randn(5, 100_000, generator=torch.Generator().manual_seed(0)))
     assert not torch.equal(sum(terms), sum(reversed(terms)))
