@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import os
 import re
 import uuid
 from collections.abc import Callable
@@ -12,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.collectives import diagnosis, monitor, nodes, observers
-from megatron_det.collectives.engines import Engine, StreamEngine
+from megatron_det.collectives.engines import Engine, Job, StreamEngine
 from megatron_det.collectives.log import Call, Entry, Log, format_site
 from megatron_det.collectives.settings import Settings
 from megatron_det.collectives.transports import Transport
-from megatron_det.collectives.work import CollectiveError, Done, Several
+from megatron_det.collectives.work import CollectiveError, DeferredWork, Done, Several
 from megatron_det.errors import DeterminismError
 from megatron_det.text import name_ranks
 
@@ -48,6 +49,11 @@ class Communicator:
         self.alone = self.size == 1
         #: Whether the host goes on while operations run, so that only the monitor can see one stall.
         self.enqueues = isinstance(engine, StreamEngine)
+        #: Whether all streams share one queue, where a kernel that awaits a transfer holds up every later one.
+        self.has_one_queue = (
+            self.enqueues and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+        )
+        self._launch_deferred: Callable[[], Done] | None = None
         #: Set for good when an operation is lost: the ranks no longer agree on what is in flight.
         self.failure: str | None = None
         #: Collects the work of a coalescing block.
@@ -97,8 +103,12 @@ class Communicator:
         timeout: datetime.timedelta | None = None,
     ) -> Done:
         self.raise_if_failed()
+        self._catch_up()
         entry = self.log.collective(call)
         watchers, operation = self.notify_observers(entry, inputs, outputs)
+        # Nothing may have to follow what is deferred: an observer, a copy back, or another tensor's sum.
+        defers = self.has_one_queue and not (wait or watchers) and len(outputs) == 1
+        deferred: list[Job] | None = [] if defers and not needs_staging(outputs[0], False) else None
 
         def job() -> None:
             self.raise_if_failed()
@@ -109,7 +119,8 @@ class Communicator:
                     if not self.alone:
                         if self.settings.check:
                             self._compare(entry, inputs or outputs)
-                        self.transport.begin(call.on_the_wire(), self.native_timeout(timeout))
+                        self.transport.begin(call.on_the_wire, self.native_timeout(timeout))
+                        self.transport.deferred = deferred
                     run_staged(body, inputs, outputs, host=not self.alone and self.transport.host_only)
             except Exception as error:
                 self.explain(entry, error)
@@ -122,9 +133,25 @@ class Communicator:
             entry.finished, work = True, Done(outputs or inputs)
         else:
             work = self.engine.run(job, entry, inputs + outputs, outputs or inputs, wait)
+        if deferred:
+            work = self._defer(deferred, entry, outputs)
         if self.block is not None:
             self.block.add(work)
         return work
+
+    def _defer(self, deferred: list[Job], entry: Entry, outputs: list[Tensor]) -> Done:
+        def rest() -> None:
+            with torch.inference_mode():
+                deferred.pop()()  # and its scratch is freed
+
+        self._launch_deferred = functools.cache(lambda: self.engine.run(rest, entry, outputs, outputs, False))
+        return DeferredWork(outputs, self._launch_deferred)
+
+    def _catch_up(self) -> None:
+        """Launch what the latest collective deferred, since the next may read its result."""
+        if self._launch_deferred is not None:
+            launch, self._launch_deferred = self._launch_deferred, None
+            launch()
 
     def native_timeout(self, timeout: datetime.timedelta | None) -> datetime.timedelta | None:
         """The timeout to pass to the native backend. gloo's sends and receives ignore its `set_timeout`."""
@@ -154,7 +181,7 @@ class Communicator:
             device = tensors[0].device if tensors else transport.device()
         mine = diagnosis.encode_call(entry).to(device)
         rows = mine.new_empty((self.size, len(mine)))
-        transport.begin("compare")
+        transport.begin(lambda: "compare")
         transport.wait(transport.all_gather(rows, mine))
         if problem := diagnosis.compare_calls(rows.cpu(), self.ranks):
             raise CollectiveError(f"{self._headline(entry)} was stopped before any data moved.\n{problem}")
@@ -186,6 +213,7 @@ class Communicator:
             self.failure = self.failure or f"The group of {name_ranks(self.ranks)} was aborted."
             self.transport.native.abort()
         elif not abort:
+            self._catch_up()
             self.engine.close()
             if self.is_connected:
                 self.transport.native.shutdown()
@@ -206,6 +234,9 @@ def run_staged(body: Body, inputs: list[Tensor], outputs: list[Tensor], *, host:
 
     As with a native collective, autograd sees nothing: `.data` does not share the version counter.
     """
+    if not any(needs_staging(tensor, host) for tensor in (inputs if inputs is outputs else inputs + outputs)):
+        sources = [tensor.data for tensor in inputs]
+        return body(sources, sources if inputs is outputs else [tensor.data for tensor in outputs])
     staged = {id(tensor): stage(tensor, host) for tensor in inputs}
     for tensor in outputs:
         if id(tensor) not in staged:

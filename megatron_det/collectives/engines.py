@@ -128,8 +128,11 @@ class StreamEngine:
             stream = self._side
             stream.wait_stream(current)
         self._follow(stream)
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            job()
+        if wait and device.index == torch.cuda.current_device():
+            job()  # Entering the two contexts would cost as much as a small collective.
+        else:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                job()
         event = stream.record_event()
         held = [] if wait else list(tensors)
         # An event of a graph that is being captured can be neither queried nor awaited from outside it.

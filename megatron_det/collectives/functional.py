@@ -69,5 +69,5 @@ def _transport(group: dist.ProcessGroup, tensors: list[Tensor], op: Any) -> Tran
     backend = c10d.native_backend_of(group, tensors[0].device) if tensors else None
     kind = {"gloo": GlooTransport, "nccl": Transport}.get(backend or "", ListGatherTransport)
     transport = kind(group, group.rank(), group.size())
-    transport.begin(([(tensor.dtype, tensor.numel()) for tensor in tensors], c10d.reduction_name(op)))
+    transport.begin(lambda: ([(tensor.dtype, tensor.numel()) for tensor in tensors], c10d.reduction_name(op)))
     return transport

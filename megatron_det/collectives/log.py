@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -151,11 +152,16 @@ class Log:
                 self._older.popleft() if self._older[0].is_finished() else self._older.rotate(-1)
 
 
+@functools.cache
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING)
+
+
 def call_site(frame: FrameType | None) -> tuple[str, int] | None:
     """The nearest caller outside torch and this package."""
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_PLUMBING):
+        if not _is_plumbing(file):
             return file, frame.f_lineno
         frame = frame.f_back
     return None

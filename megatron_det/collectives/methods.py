@@ -130,7 +130,7 @@ class Collectives:
                 work
                 for whole, share in zip(outputs, inputs, strict=True)
                 if share.numel()
-                for work in transport.all_gather(whole.view(size, -1), share.view(-1))
+                for work in transport.all_gather(whole, share)
             ]
 
         return self._move(

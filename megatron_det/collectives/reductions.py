@@ -58,7 +58,7 @@ def reduce_scatter(
     def body(wholes: list[Tensor], shares: list[Tensor]) -> None:
         for whole, share, how in zip(wholes, shares, plans, strict=True):
             out = sums.vector(share)
-            _scatter(transport, out, sums.vector(whole).view(size, len(out)), op, how, limit)
+            _scatter(transport, out, sums.vector(whole).view(size, out.numel()), op, how, limit)
 
     return body
 

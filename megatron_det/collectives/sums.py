@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_det.collectives import levels, scratch
+from megatron_det.collectives import levels, one_piece, scratch
 from megatron_det.collectives.operands import Grid, Sum, pad, scale
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
+from megatron_det.numerics import fixed_point
 from megatron_det.numerics.ordered_sum import (
     accumulator_of,
     is_narrow,
@@ -67,20 +68,36 @@ def classify(op: Any, tensor: Tensor, *, integers: bool = False) -> Sum | None:
 def prepare(transport: Transport, operand: Tensor, how: Sum) -> None:
     """Compile and check the kernels now. Behind a transfer, that would hold up the peers, or wait for a late one."""
     dtype, (first, *later) = operand.dtype.to_real(), transport.radices
-    if how.grid is None:
-        partial = accumulator_of(dtype)
-        prepare_kernel(operand.device, dtype, dtype, transport.size, how.average)
-        for rows, radix in [(dtype, first), *((partial, radix) for radix in later)] if later else []:
-            prepare_kernel(operand.device, rows, partial, radix, False)
+    device, partial = operand.device, accumulator_of(dtype)
+    if how.grid is not None:
+        fixed_point.prepare_kernels(device, dtype, transport.size)
+        return
+    prepare_kernel(device, dtype, dtype, transport.size, how.average)
+    for rows, radix in [(dtype, first), *((partial, radix) for radix in later)] if later else []:
+        prepare_kernel(device, rows, partial, radix, False)
 
 
 def vector(tensor: Tensor) -> Tensor:
     """A contiguous tensor as one dimension of real numbers."""
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return tensor if tensor.ndim == 1 and tensor.stride(0) == 1 else tensor.view(-1)
 
 
 def all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int) -> None:
     """Sum the vector `data` over the ranks, in place, in `limit` bytes of scratch."""
+    size, nbytes = transport.size, data.nbytes
+    if not nbytes:
+        return
+    if takes_one_round(transport, data):
+        if one_piece.fits(transport, nbytes * size, how, limit):
+            return one_piece.gather_and_sum(transport, data, how, limit)
+    elif (
+        len(transport.radices) == 1
+        and not data.numel() % size
+        and one_piece.fits(transport, nbytes, how, limit)
+    ):
+        return one_piece.all_reduce(transport, data, how, limit)
     _all_reduce(transport, data, how, limit, keep=True, staged=how.factor is not None)
 
 
@@ -101,8 +118,11 @@ def reduce_scatter(
         all_reduce(transport, whole, how, limit)
         out.copy_(whole.split([len(part) for part in parts])[transport.rank])
         return
+    is_flat = len(transport.radices) == 1
+    if is_flat and isinstance(parts, Tensor) and one_piece.fits(transport, parts.nbytes, how, limit):
+        return one_piece.reduce_scatter(transport, out, parts, how, limit)
     result = torch.empty_like(out) if overlaps_misaligned(out, parts) else out
-    scatter = levels.reduce_scatter if len(transport.radices) > 1 else _reduce_scatter_flat
+    scatter = _reduce_scatter_flat if is_flat else levels.reduce_scatter
     scatter(transport, result, parts, longest, how, limit)
     if result is not out:
         out.copy_(result)
@@ -158,7 +178,7 @@ def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: 
         levels.all_reduce(transport, data, how, limit, keep, in_place=not staged)
     elif staged or not count % size:
         _exchange_and_sum(transport, data, how, limit, keep, staged)
-    elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:
+    elif data.nbytes <= min(transport.chunk_bytes // 16, limit // 8) or count < size:
         _exchange_and_sum(transport, data, how, limit, keep, staged=True)
     else:  # Padding would copy the whole message for the sake of its last few elements.
         for piece in data.split([count - count % size, count % size]):

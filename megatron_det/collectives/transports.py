@@ -18,11 +18,18 @@ from megatron_det.compat.torch import c10d
 
 Works = Sequence[Any]
 
+# Every version of NCCL moves these as they are. Others travel as bytes.
+_KNOWN = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32))
+
 
 def wait(works: Iterable[Any], timeout: datetime.timedelta | None = None) -> None:
     for work in works:
         if work is not None:
             work.wait(timeout) if timeout else work.wait()
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in _KNOWN else torch.atleast_1d(tensor).view(torch.uint8)
 
 
 class Transport:
@@ -48,6 +55,8 @@ class Transport:
         self.native, self.rank, self.size = native, rank, size
         self.timeout: datetime.timedelta | None = None
         self.overlaps = False
+        #: While this is a list, `end_with` leaves its arithmetic there, for the communicator to launch later.
+        self.deferred: list[Callable[[], None]] | None = None
         #: Asked at the first sum, because it may have to wait for the other ranks.
         self.find_radices: Callable[[], tuple[int, ...]] = lambda: (size,)
 
@@ -60,8 +69,8 @@ class Transport:
     def levels(self) -> list[schedule.Level]:
         return schedule.levels_of(self.rank, self.radices)
 
-    def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
-        """Start an operation. `signature` is equal on ranks that issued the same one."""
+    def begin(self, signature: Callable[[], object], timeout: datetime.timedelta | None = None) -> None:
+        """Start an operation. `signature` returns equal values on ranks that issued the same one."""
         self.timeout, self.overlaps = timeout, False
 
     def device(self) -> torch.device:
@@ -74,6 +83,13 @@ class Transport:
 
     def wait(self, works: Works) -> None:
         wait(works)
+
+    def end_with(self, arithmetic: Callable[[], None]) -> None:
+        """The end of an operation, which no other rank waits for."""
+        if self.deferred is None:
+            arithmetic()
+        else:
+            self.deferred.append(arithmetic)
 
     def start(self, method: str, *args: Any, **options: Any) -> Works:
         """Call one of the native backend's collectives."""
@@ -88,7 +104,7 @@ class Transport:
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
         """Send row r of `sent` to rank r, and receive its row for this rank as row r of `received`."""
-        return self.start("alltoall_base", received.view(torch.uint8), sent.view(torch.uint8), [], [])
+        return self.start("alltoall_base", _sendable(received), _sendable(sent), [], [])
 
     def exchange(self, level: schedule.Level, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Works:
         """Swap one vector with each other rank of `level`.
@@ -105,9 +121,9 @@ class Transport:
             work = self.native._end_coalescing()
         return [work]
 
-    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
-        """Fill row r of `rows` with rank r's `mine`, which may be this rank's row."""
-        return self.start("_allgather_base", rows.view(-1).view(torch.uint8), mine.view(torch.uint8))
+    def all_gather(self, whole: Tensor, mine: Tensor) -> Works:
+        """Fill share r of `whole` with rank r's `mine`, which may be this rank's share."""
+        return self.start("_allgather_base", _sendable(whole), _sendable(mine))
 
     def all_gather_list(self, outputs: list[Tensor], mine: Tensor) -> Works:
         return self.start("allgather", [outputs], [mine])
@@ -134,7 +150,7 @@ class GlooTransport(Transport):
     """
 
     gather_bytes = 2 << 20
-    chunk_bytes = 8 << 20
+    chunk_bytes = 32 << 20
     sends_rows = True
     sums_integers = False
     host_only = True
@@ -144,9 +160,9 @@ class GlooTransport(Transport):
         self._everyone = schedule.Level(range(size), rank)
         self._tag = 0
 
-    def begin(self, signature: object, timeout: datetime.timedelta | None = None) -> None:
+    def begin(self, signature: Callable[[], object], timeout: datetime.timedelta | None = None) -> None:
         self.timeout = timeout
-        self._tag = zlib.crc32(repr(signature).encode()) >> 2 | 1 << 30
+        self._tag = zlib.crc32(repr(signature()).encode()) >> 2 | 1 << 30
 
     def wait(self, works: Works) -> None:
         wait(works, self.timeout)
@@ -168,8 +184,8 @@ class GlooTransport(Transport):
     def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
         return self._exchange(received.unbind(), sent.unbind(), own=False)
 
-    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
-        return self._exchange(rows.unbind(), [mine] * self.size)
+    def all_gather(self, whole: Tensor, mine: Tensor) -> Works:
+        return self._exchange(whole.view(self.size, -1).unbind(), [mine] * self.size)
 
     def all_gather_list(self, outputs: list[Tensor], mine: Tensor) -> Works:
         return self._exchange(outputs, [mine] * self.size)
@@ -202,5 +218,5 @@ class ListGatherTransport(Transport):
 
     gather_bytes = 1 << 62
 
-    def all_gather(self, rows: Tensor, mine: Tensor) -> Works:
-        return self.all_gather_list(list(rows.unbind()), mine.clone())
+    def all_gather(self, whole: Tensor, mine: Tensor) -> Works:
+        return self.all_gather_list(list(whole.view(self.size, -1).unbind()), mine.clone())

@@ -120,6 +120,23 @@ class StreamWork(Done):
         return future
 
 
+class DeferredWork(Done):
+    """Work whose last kernel is launched by the first call that asks about it. `launch` may be called again."""
+
+    def __init__(self, result: list[Tensor], launch: Callable[[], Done]) -> None:
+        super().__init__(result)
+        self._launch = launch
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return self._launch().wait(timeout)
+
+    def is_completed(self) -> bool:
+        return self._launch().is_completed()
+
+    def get_future(self) -> Future:
+        return self._launch().get_future()
+
+
 class NativeWork(Done):
     """The native backend's sends and receives. `finish` waits for them, and then does what must follow."""
 

@@ -130,6 +130,16 @@ def sum_rows_with_numpy(
         np.multiply(total, 2.0**-exponent, out=part, casting="same_kind")
 
 
+@functools.cache
+def prepare_kernels(device: torch.device, dtype: torch.dtype, count: int) -> None:
+    """Compile what a sum of `count` rows needs, whole or in levels."""
+    # Triton compiles one variant for a single column, and one for a number that 16 does not divide.
+    for columns in (1, 15, 16):
+        rows = torch.zeros(count, columns, dtype=dtype, device=device)
+        peak = sum_rows(rows, torch.empty_like(rows[0]), 0)
+        accumulate(torch.zeros_like(rows[0], dtype=torch.int64), rows[0], 0, peak)
+
+
 def largest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The largest magnitude in tensors that are not empty, as float32 bits in an int32 scalar."""
     ends = [end for tensor in tensors for end in torch.aminmax(tensor)]

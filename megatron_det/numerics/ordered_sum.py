@@ -25,11 +25,13 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if is_narrow(dtype) else dtype
 
 
-def ordered_sum(rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None) -> None:
+def ordered_sum(
+    rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | int | None = None
+) -> None:
     """Write the sum of the contiguous matrix `rows` to the vector `out`. `rows` may be overwritten.
 
-    `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row. If `out` is fp32
-    too, their sum is not rounded.
+    `wide` is fp32 scratch for narrow dtypes, of any size from one element for each row, or how many elements to
+    allocate if it is needed. If `out` is fp32 too, their sum is not rounded.
     """
     if rows.is_cuda and (fused := prepare_kernel(rows.device, rows.dtype, out.dtype, len(rows), average)):
         fused(rows, out, average=average)
@@ -45,15 +47,16 @@ def prepare_kernel(
 
 
 def ordered_sum_with_torch(
-    rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
+    rows: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | int | None = None
 ) -> None:
     """`ordered_sum` in torch's own operations, on any device."""
     if not is_narrow(rows.dtype):
         _ordered_sum_in_place(rows, out, average)
         return
     count, columns = rows.shape
-    if wide is None:
-        wide = torch.empty(count * max(columns, 1), dtype=torch.float32, device=rows.device)
+    if not isinstance(wide, Tensor):
+        fitting = columns if wide is None else min(columns, wide // count)
+        wide = rows.new_empty(count * max(fitting, 1), dtype=torch.float32)
     width = wide.numel() // count
     for start in range(0, columns, width):
         window = rows[:, start : start + width]
@@ -67,16 +70,21 @@ def ordered_sum_around(
     rows: Tensor, index: int, own: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
 ) -> None:
     """`ordered_sum`, reading row `index` from `own` to save a copy. `own` is kept, unless it is `out`."""
+
+    def into(a: Tensor, b: Tensor) -> Tensor:
+        """An operand, and `out` where it can be, since memory that was just read is the cheapest to write."""
+        return out if a is out or b is out else b if a is own else a
+
     vectors = list(rows.unbind())
-    spare, vectors[index] = vectors[index], own
     if is_narrow(rows.dtype) or len(vectors) == 1:
-        spare.copy_(own)
+        vectors[index].copy_(own)
         ordered_sum(rows, out, average=average, wide=wide)
         return
+    vectors[index] = own
     while len(vectors) > 2:
         pairs = zip(vectors[0::2], vectors[1::2], strict=False)
         odd = vectors[-1:] * (len(vectors) % 2)
-        vectors = [torch.add(a, b, out=spare if a is own else a) for a, b in pairs] + odd
+        vectors = [torch.add(a, b, out=into(a, b)) for a, b in pairs] + odd
     torch.add(vectors[0], vectors[1], out=out)
     if average:
         divide(out, len(rows))

@@ -1,5 +1,7 @@
 """The ordered sum as one kernel: load W rows, add them in the specified order, round once."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -61,6 +63,7 @@ def _ordered_sum_kernel(  # type: ignore[no-untyped-def]
     tl.store(out + column, total.to(out.dtype.element_ty), mask=inside)
 
 
+@functools.cache
 def constants(count: int, average: bool) -> dict[str, int]:
     """The kernel's compile-time arguments for `count` rows."""
     levels = (count - 1).bit_length()
@@ -75,4 +78,4 @@ def ordered_sum_with_triton(rows: Tensor, out: Tensor, *, average: bool = False)
     fixed = constants(count, average)
     if columns:
         with torch.cuda.device(rows.device.index if rows.is_cuda else -1):
-            _ordered_sum_kernel[(triton.cdiv(columns, fixed["BLOCK"]),)](rows, out, columns, **fixed)
+            _ordered_sum_kernel[(-(-columns // fixed["BLOCK"]),)](rows, out, columns, **fixed)

@@ -55,7 +55,7 @@ class StrictBackend:
         late = spec.timeout + datetime.timedelta(seconds=2)
         self._gloo = dist.ProcessGroupGloo(spec.store, spec.group_rank, spec.group_size, timeout=late)
         self._lists = GlooTransport(self._gloo, spec.group_rank, spec.group_size)
-        self._lists.begin("lists")
+        self._lists.begin(lambda: "lists")
         self._queue, self._stream, self._group = ThreadPoolExecutor(1), None, None
 
     def _launch(self, run, outputs, inputs):

@@ -94,6 +94,15 @@ def _peaks():
                 "premul": (public("reduce_scatter"), out, data, dist._make_nccl_premul_sum(0.5), group),
                 "list": (dist.reduce_scatter, out, list(data.chunk(size)), dist.ReduceOp.SUM, group),
             }
+            if group.name() == "det_strict":
+                piece = data[: (7 << 17) // dtype.itemsize // size * size]
+                calls["one piece"] = (
+                    public("reduce_scatter"),
+                    out[: len(piece) // size],
+                    piece,
+                    dist.ReduceOp.SUM,
+                    group,
+                )
             for name, (call, *args) in calls.items():
                 peaks[group.name(), dtype, name] = peak_scratch(
                     lambda f=call, a=args: f(*a), torch.device("cpu")
