@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.collectives import nodes, schedule, scratch, sums
+from megatron_det.collectives import nodes, schedule, scratch, shared_memory, sums
 from megatron_det.collectives.backends import register_backends
 from megatron_det.compat.torch import c10d
 from megatron_det.compat.torch.memory import host_allocations
@@ -47,13 +47,12 @@ def measure(
 ) -> Iterator[Measurement]:
     """Every rank of the default group, which is a native one, calls this and gets the same times."""
     register_backends()
-    groups: dict[str, Any] = {
-        NATIVE: dist.group.WORLD,
-        OURS: dist.new_group(backend=f"det_{dist.get_backend()}"),
-    }
     ranks = dist.get_world_size()
     for operation in ("all-reduce", "reduce-scatter"):
         for size in sizes:
+            # A group of its own, so that the memory which it keeps is this message's.
+            ours = dist.new_group(backend=f"det_{dist.get_backend()}")
+            groups: dict[str, Any] = {NATIVE: dist.group.WORLD, OURS: ours}
             share = max(1, size // dtype.itemsize // ranks)
             data = torch.zeros(ranks * share, dtype=dtype, device=device)
             out = data if operation == "all-reduce" else data.new_zeros(share)
@@ -61,15 +60,17 @@ def measure(
             if data.nbytes * ranks <= _GATHER_LIMIT:
                 methods[GATHER] = functools.partial(_gather_and_sum, out, data)
             seconds = _time(methods, data, samples)
+            peaks = {name: peak_scratch(call, device) for name, call in methods.items() if name != NATIVE}
+            peaks[OURS] += shared_memory.held_bytes()
             yield Measurement(
                 operation,
                 size,
                 seconds,
                 {name: value / seconds[NATIVE] for name, value in seconds.items()},
-                {name: peak_scratch(call, device) for name, call in methods.items() if name != NATIVE},
+                peaks,
                 _bytes_between_nodes(groups[OURS].communicator, data, gather=out is data),
             )
-    dist.destroy_process_group(groups[OURS])
+            dist.destroy_process_group(ours)
 
 
 def _bytes_between_nodes(owner: Any, data: Tensor, *, gather: bool) -> int:

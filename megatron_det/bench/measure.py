@@ -18,7 +18,7 @@ import torch.distributed as dist
 from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.leaderboard import STEP
 from megatron_det.bench.plan import Plan
-from megatron_det.collectives import scratch
+from megatron_det.collectives import scratch, shared_memory
 from megatron_det.compat import stack
 from megatron_det.compat.megatron.ranges import Ranges
 from megatron_det.compat.patches import Patches
@@ -120,7 +120,7 @@ def _memory(step: Callable[[], None]) -> dict[str, int]:
     return {
         "held_bytes": held,
         "peak_bytes": peak - (with_scratch - held),
-        "scratch_bytes": with_scratch - held,
+        "scratch_bytes": with_scratch - held + shared_memory.held_bytes(),
     }
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.collectives import diagnosis, monitor, nodes, observers
+from megatron_det.collectives import diagnosis, monitor, nodes, observers, shared_memory
 from megatron_det.collectives.engines import Engine, Job, StreamEngine
 from megatron_det.collectives.log import Call, Entry, Log, format_site
 from megatron_det.collectives.settings import Settings
@@ -85,6 +85,8 @@ class Communicator:
             transport.find_radices = find_radices
         else:  # gloo has waited for every rank already, and the store may be busy when its worker asks.
             transport.radices = find_radices()
+            limit = self.settings.scratch_bytes
+            transport.find_shared_memory = functools.partial(shared_memory.connect, node=node, limit=limit)
         if first != mine:
             raise DeterminismError(
                 f"Rank {self.ranks[self.rank]} has {mine}, but another rank of its group has {first}. "

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from megatron_det.collectives.operands import Sum
 from megatron_det.collectives.transports import Transport
-from megatron_det.numerics.ordered_sum import ordered_sum
 
 # The part of the scratch that is kept for widening narrow floats.
 _WIDE_PART = 8
@@ -42,7 +41,4 @@ def _exchanged(transport: Transport, parts: Tensor) -> Tensor:
 
 
 def _sum(rows: Tensor, out: Tensor, how: Sum, limit: int) -> None:
-    if how.grid is None:
-        ordered_sum(rows, out, average=how.average, wide=limit // _WIDE_PART // 4)
-    else:
-        how.grid.sum(rows, out)
+    how.add(rows, out, limit // _WIDE_PART // 4)

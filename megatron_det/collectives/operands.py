@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_det.numerics import fixed_point
+from megatron_det.numerics.ordered_sum import ordered_sum, ordered_sum_around
 
 
 class Grid(NamedTuple):
@@ -26,6 +27,17 @@ class Sum(NamedTuple):
     @property
     def is_plain(self) -> bool:
         return not self.average and self.factor is None and self.grid is None
+
+    def add(
+        self, rows: Tensor, out: Tensor, wide: Tensor | int | None, own: tuple[int, Tensor] | None = None
+    ) -> None:
+        """Sum the ranks' operands, as `ordered_sum` does. `own` is a rank, and its operand if `rows` lacks it."""
+        if self.grid is not None:
+            self.grid.sum([*rows[: own[0]], own[1], *rows[own[0] + 1 :]] if own else rows, out)
+        elif own:
+            ordered_sum_around(rows, *own, out, average=self.average, wide=wide)
+        else:
+            ordered_sum(rows, out, average=self.average, wide=wide)
 
 
 def pad(row: Tensor, values: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from megatron_det.collectives import levels, one_piece, scratch
 from megatron_det.collectives.operands import Grid, Sum, pad, scale
+from megatron_det.collectives.shared_memory import SharedMemory
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
@@ -24,8 +25,6 @@ from megatron_det.numerics import fixed_point
 from megatron_det.numerics.ordered_sum import (
     accumulator_of,
     is_narrow,
-    ordered_sum,
-    ordered_sum_around,
     prepare_kernel,
 )
 
@@ -123,7 +122,10 @@ def reduce_scatter(
         return one_piece.reduce_scatter(transport, out, parts, how, limit)
     result = torch.empty_like(out) if overlaps_misaligned(out, parts) else out
     scatter = _reduce_scatter_flat if is_flat else levels.reduce_scatter
-    scatter(transport, result, parts, longest, how, limit)
+    if is_flat and isinstance(parts, Tensor) and (shared := _shared_memory(transport, parts, how)):
+        shared.reduce_scatter(result, parts, how, limit)
+    else:
+        scatter(transport, result, parts, longest, how, limit)
     if result is not out:
         out.copy_(result)
 
@@ -168,6 +170,12 @@ def takes_one_round(transport: Transport, data: Tensor) -> bool:
     return small and not (transport.sends_rows and len(transport.radices) > 1)
 
 
+def _shared_memory(transport: Transport, operand: Tensor, how: Sum) -> SharedMemory | None:
+    """A small message is not worth the second meeting, nor a segment for a group that has no others."""
+    is_large = operand.nbytes * transport.size > transport.gather_bytes
+    return transport.shared_memory if is_large and how.factor is None else None
+
+
 def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool) -> None:
     size, count = transport.size, data.numel()
     if not count:
@@ -176,9 +184,11 @@ def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: 
         _gather_and_sum(transport, data, how, limit, keep)
     elif len(transport.radices) > 1:
         levels.all_reduce(transport, data, how, limit, keep, in_place=not staged)
+    elif not (staged or count % size) and (shared := _shared_memory(transport, data, how)):
+        shared.all_reduce(data, how, limit)
     elif staged or not count % size:
         _exchange_and_sum(transport, data, how, limit, keep, staged)
-    elif data.nbytes <= min(transport.chunk_bytes // 16, limit // 8) or count < size:
+    elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:
         _exchange_and_sum(transport, data, how, limit, keep, staged=True)
     else:  # Padding would copy the whole message for the sake of its last few elements.
         for piece in data.split([count - count % size, count % size]):
@@ -238,13 +248,7 @@ def _sum_received(
     transport: Transport, rows: Tensor, own: Tensor, out: Tensor, how: Sum, buffers: "_Buffers"
 ) -> None:
     """Sum what `all_to_all` received. `own` is the row that this rank sent to itself."""
-    if how.grid is not None:
-        rank = transport.rank
-        how.grid.sum([*rows[:rank], own, *rows[rank + 1 :]] if transport.sends_rows else rows, out)
-    elif transport.sends_rows:
-        ordered_sum_around(rows, transport.rank, own, out, average=how.average, wide=buffers.wide)
-    else:
-        ordered_sum(rows, out, average=how.average, wide=buffers.wide)
+    how.add(rows, out, buffers.wide, (transport.rank, own) if transport.sends_rows else None)
 
 
 def _interleave(chunks: Iterable[Iterator[None]]) -> None:

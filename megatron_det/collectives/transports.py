@@ -59,11 +59,17 @@ class Transport:
         self.deferred: list[Callable[[], None]] | None = None
         #: Asked at the first sum, because it may have to wait for the other ranks.
         self.find_radices: Callable[[], tuple[int, ...]] = lambda: (size,)
+        #: Asked at the first large sum in one level, by every rank.
+        self.find_shared_memory: Callable[[Transport], Any] = lambda _: None
 
     @functools.cached_property
     def radices(self) -> tuple[int, ...]:
         """How many ranks exchange at each level of a sum."""
         return self.find_radices()
+
+    @functools.cached_property
+    def shared_memory(self) -> Any:
+        return self.find_shared_memory(self)
 
     @functools.cached_property
     def levels(self) -> list[schedule.Level]:
@@ -150,7 +156,7 @@ class GlooTransport(Transport):
     """
 
     gather_bytes = 2 << 20
-    chunk_bytes = 32 << 20
+    chunk_bytes = 8 << 20
     sends_rows = True
     sums_integers = False
     host_only = True

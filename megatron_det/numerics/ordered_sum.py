@@ -67,7 +67,13 @@ def ordered_sum_with_torch(
 
 
 def ordered_sum_around(
-    rows: Tensor, index: int, own: Tensor, out: Tensor, *, average: bool = False, wide: Tensor | None = None
+    rows: Tensor,
+    index: int,
+    own: Tensor,
+    out: Tensor,
+    *,
+    average: bool = False,
+    wide: Tensor | int | None = None,
 ) -> None:
     """`ordered_sum`, reading row `index` from `own` to save a copy. `own` is kept, unless it is `out`."""
 

@@ -78,4 +78,4 @@ def ordered_sum_with_triton(rows: Tensor, out: Tensor, *, average: bool = False)
     fixed = constants(count, average)
     if columns:
         with torch.cuda.device(rows.device.index if rows.is_cuda else -1):
-            _ordered_sum_kernel[(-(-columns // fixed["BLOCK"]),)](rows, out, columns, **fixed)
+            _ordered_sum_kernel[(triton.cdiv(columns, fixed["BLOCK"]),)](rows, out, columns, **fixed)

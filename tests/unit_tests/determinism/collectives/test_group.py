@@ -5,6 +5,7 @@ import os
 import random
 import re
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -144,17 +145,14 @@ def recorded_in_backward_and_threads():
 
 
 def order_checked():
-    good, original = check_order(), sums.ordered_sum
-    if dist.get_rank() == 2:
-        sums.ordered_sum = lambda rows, out, **options: ordered_sum(rows.flip(0), out, **options)
-        sums.ordered_sum_around, original = (
-            lambda rows, _, own, out, **options: out.zero_(),
-            (original, sums.ordered_sum_around),
-        )
-    bad = check_order()
-    if dist.get_rank() == 2:
-        sums.ordered_sum, sums.ordered_sum_around = original
-    return good, bad
+    def otherwise(self, rows, out, wide, own=None):
+        if own:
+            rows[own[0]].copy_(own[1])
+        ordered_sum(rows.flip(0), out)
+
+    good = check_order()
+    with mock.patch.object(sums.Sum, "add", otherwise if dist.get_rank() == 2 else sums.Sum.add):
+        return good, check_order()
 
 
 def observed():

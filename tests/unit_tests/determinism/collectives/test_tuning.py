@@ -112,7 +112,7 @@ def _peaks():
     return peaks, sum(map(len, scratch._idle))
 
 
-@pytest.mark.parametrize(("ranks", "node"), [(3, "3"), (4, "2")])
+@pytest.mark.parametrize(("ranks", "node"), [(3, "1"), (4, "2")])
 def test_scratch_stays_within_the_configured_limit(ranks, node):
     env = {SCRATCH_VARIABLE: "1", NODE_VARIABLE: node}
     for peaks, kept in run_on_ranks(_peaks, ranks, backend="det_gloo", env=env):

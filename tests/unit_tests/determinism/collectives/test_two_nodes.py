@@ -59,7 +59,7 @@ def _rank(rank, namespace, store, answers):
     torch.set_num_threads(1)
     register_backends()
     dist.init_process_group("det_gloo", store=dist.FileStore(store, 8), rank=rank, world_size=8)
-    os.environ[NODE_VARIABLE] = "8"
+    os.environ[NODE_VARIABLE] = "1"
     sent = []
     for group in (dist.group.WORLD, dist.new_group()):
         data = ROWS[rank].repeat(REPEATS)
@@ -85,8 +85,8 @@ def test_an_all_reduce_sends_its_size_out_of_each_node_by_the_interfaces_counter
         for process in ranks:
             process.start()
         for _ in ranks:
-            detected, as_one_node = answers.get(timeout=120)
-            assert 1 <= detected <= 1.1 and as_one_node >= 4
+            detected, in_one_level = answers.get(timeout=120)
+            assert 1 <= detected <= 1.1 and in_one_level >= 4
     finally:
         for process in ranks:
             process.kill()
