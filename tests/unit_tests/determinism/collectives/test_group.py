@@ -148,7 +148,7 @@ def order_checked():
     def otherwise(self, rows, out, wide, own=None):
         if own:
             rows[own[0]].copy_(own[1])
-        ordered_sum(rows.flip(0), out)
+        ordered_sum(rows.flip(0), out, average=self.average)
 
     good = check_order()
     with mock.patch.object(sums.Sum, "add", otherwise if dist.get_rank() == 2 else sums.Sum.add):
@@ -324,7 +324,7 @@ def test_the_order_check_passes_and_names_a_rank_that_sums_otherwise(results):
     good, bad = results["order_checked"][0]
     assert results["order_checked"] == [(good, bad)] * RANKS
     assert good.holds and "specified bits" in str(good)
-    assert not bad.holds and "reduce-scatter SUM of 5 float32 is wrong on rank 2" in bad.failures
+    assert not bad.holds and "reduce-scatter AVG of 700001 float32 is wrong on rank 2" in bad.failures
 
 
 def test_an_observer_sees_inputs_before_and_outputs_after_with_global_ranks(results):
