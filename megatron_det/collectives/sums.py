@@ -17,7 +17,6 @@ from torch import Tensor
 
 from megatron_det.collectives import levels, one_piece, scratch
 from megatron_det.collectives.operands import Grid, Sum, pad, scale
-from megatron_det.collectives.shared_memory import SharedMemory
 from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
@@ -122,8 +121,15 @@ def reduce_scatter(
         return one_piece.reduce_scatter(transport, out, parts, how, limit)
     result = torch.empty_like(out) if overlaps_misaligned(out, parts) else out
     scatter = _reduce_scatter_flat if is_flat else levels.reduce_scatter
-    if is_flat and isinstance(parts, Tensor) and (shared := _shared_memory(transport, parts, how)):
-        shared.reduce_scatter(result, parts, how, limit)
+    may_share = is_flat and how.factor is None
+    # Shared memory takes a second round, which a small message does not repay.
+    if (
+        may_share
+        and isinstance(parts, Tensor)
+        and parts.nbytes > transport.gather_bytes
+        and transport.shared_memory
+    ):
+        transport.shared_memory.reduce_scatter(result, parts, how, limit)
     else:
         scatter(transport, result, parts, longest, how, limit)
     if result is not out:
@@ -170,12 +176,6 @@ def takes_one_round(transport: Transport, data: Tensor) -> bool:
     return small and not (transport.sends_rows and len(transport.radices) > 1)
 
 
-def _shared_memory(transport: Transport, operand: Tensor, how: Sum) -> SharedMemory | None:
-    """A small message is not worth the second meeting, nor a segment for a group that has no others."""
-    is_large = operand.nbytes * transport.size > transport.gather_bytes
-    return transport.shared_memory if is_large and how.factor is None else None
-
-
 def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: bool, staged: bool) -> None:
     size, count = transport.size, data.numel()
     if not count:
@@ -184,8 +184,8 @@ def _all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int, keep: 
         _gather_and_sum(transport, data, how, limit, keep)
     elif len(transport.radices) > 1:
         levels.all_reduce(transport, data, how, limit, keep, in_place=not staged)
-    elif not (staged or count % size) and (shared := _shared_memory(transport, data, how)):
-        shared.all_reduce(data, how, limit)
+    elif not (staged or count % size) and transport.shared_memory:
+        transport.shared_memory.all_reduce(data, how, limit)
     elif staged or not count % size:
         _exchange_and_sum(transport, data, how, limit, keep, staged)
     elif data.nbytes <= min(transport.chunk_bytes // 4, limit // 8) or count < size:

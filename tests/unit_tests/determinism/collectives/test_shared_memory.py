@@ -17,7 +17,7 @@ from megatron_det.testing import run_on_ranks
 
 from .reference import error_of, expected_sum, operands, raw
 
-RANKS, SHARE = 3, 150_001
+RANKS, SHARE = 3, 360_001
 HINDRANCES = {
     "another node": lambda: mock.patch.dict(os.environ, NCCL_HOSTID="elsewhere"),
     "another container": lambda: mock.patch("os.getpid", os.getppid),
@@ -49,7 +49,7 @@ def _with_a_slow_reader():
 
     def meet_and_rest(self):
         meet(self)
-        time.sleep(0.005 * (dist.get_rank() == 1))
+        time.sleep(0.003 * (dist.get_rank() == 1))
 
     with mock.patch.object(shared_memory.SharedMemory, "_meet", meet_and_rest):
         return _sums()
