@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import hyperparameters, random_streams, scripts
+from megatron_det.compat.megatron import hyperparameters, random_state, scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
@@ -170,10 +170,13 @@ def _contents(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]
 
 
 def _save_streams(path: Path) -> str | None:
+    """Megatron keeps one data-parallel rank's streams for all: torch_dist before 0.21, and the other formats in
+    every version. Ranks differ at least in the expert-parallel stream.
+    """
     try:
         path.parent.mkdir(exist_ok=True)
         with open(path, "wb") as file:
-            torch.save(random_streams.take(), file)
+            torch.save(random_state.as_data(), file)
     except (OSError, RuntimeError) as error:
         return f"cannot write {path}: {error}. Check the folder's permissions and free space."
     return None
@@ -184,7 +187,7 @@ def _load_streams(path: Path) -> str | None:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise ValueError
-        random_streams.restore(torch.load(path, weights_only=True))
+        random_state.from_data(torch.load(path, weights_only=True))
     except Exception:
         return f"{path} is missing or corrupt. Resume from an earlier checkpoint, or pass --no-load-rng."
     return None

@@ -35,15 +35,15 @@ def save() -> Callable[[], None]:
 
 
 def as_data() -> dict[str, Any]:
-    """The same states as tensors and plain values, for a file."""
+    """The same states as values that `torch.load(weights_only=True)` reads. Checkpoints and captures hold them."""
     kind, keys, *rest = numpy.random.get_state()
     tracker = tracker_in_use()
     return {
         "python": random.getstate(),
         "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
-        "host": torch.get_rng_state(),
-        "device": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "tracked": {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "tracker": {
             name: _value(state).clone() for name, state in ((tracker and tracker.get_states()) or {}).items()
         },
     }
@@ -52,10 +52,10 @@ def as_data() -> dict[str, Any]:
 def from_data(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     numpy.random.set_state(states["numpy"])
-    torch.set_rng_state(states["host"])
-    if states["device"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states["device"])
-    if states["tracked"] and (module := sys.modules.get("megatron.core.tensor_parallel.random")):
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(states["cuda"])
+    if states["tracker"] and (module := sys.modules.get("megatron.core.tensor_parallel.random")):
         tracker = module.get_cuda_rng_tracker()
         held = tracker.get_states() or {}
         tracker.set_states(
@@ -63,7 +63,7 @@ def from_data(states: dict[str, Any]) -> None:
                 name: held[name].set_state(state)
                 if isinstance(held.get(name), torch.Generator)
                 else state.clone()
-                for name, state in states["tracked"].items()
+                for name, state in states["tracker"].items()
             }
         )
 
