@@ -3,18 +3,17 @@
 import contextlib
 import operator
 import os
-import secrets
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_det.compat.megatron import step_points
 from megatron_det.compat.megatron.parameters import Model, chunks_of
-from megatron_det.compat.megatron.shards import Shard, owned_shards
+from megatron_det.compat.megatron.shards import owned_shards
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.integrations import request
 from megatron_det.integrations.claim import Claim, check_ranks_claim_the_same
+from megatron_det.integrations.tracing import Tracing
 from megatron_det.launch import jitter
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
@@ -26,11 +25,6 @@ from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
 from megatron_det.records.state import Known, StateDigest
 from megatron_det.records.writer import RecordWriter
-from megatron_det.trace import targets
-from megatron_det.trace.capture import Capture
-from megatron_det.trace.format import TraceWriter
-from megatron_det.trace.operators import Operators
-from megatron_det.trace.tracer import Tracer
 
 before_entering: Callable[["Recorder"], None] | None = None
 """How `attach` learns that the program records itself."""
@@ -87,22 +81,11 @@ class Recorder:
         for flag, interval in (("--digest-interval", digest_interval), ("--check-replicas", check_replicas)):
             if interval < 0:
                 raise InputError(f"{flag} is {interval}. Give a number of steps, or 0 for never.")
-        if trace_steps is not None and not (
-            type(trace_steps) is range and trace_steps and trace_steps.step == 1
-        ):
-            raise InputError(f"trace_steps is {trace_steps!r}. Give consecutive steps, as in range(10, 13).")
-        looks = (Operators, trace_operators), (Capture, capture)
-        self._looks = [kind(text) for kind, text in looks if text is not None]
-        trace_steps = targets.steps_for(self._looks, trace, trace_steps)
-        self._traces = trace or trace_steps is not None or trace_ranks is not None
-        if self._traces and run_dir is None:
+        self._tracing = Tracing(model, trace, trace_steps, trace_ranks, trace_operators, capture)
+        if self._tracing.is_wanted and run_dir is None:
             raise InputError("A trace is kept in the run's folder. Give a run_dir.")
         self.run_dir = None if run_dir is None else Path(run_dir)
-        self._trace_steps = trace_steps or range(-(2**62), 2**62)
-        self._trace_ranks = None if trace_ranks is None else sorted(set(trace_ranks))
         self._replica_interval = check_replicas
-        self._tracer: Tracer | None = None
-        self._early_tracer: Tracer | None = None
         self._replicas: ReplicaCheck | None = None
         self._patches, self._replica_patches = Patches(), Patches()
         self._grad_scaler = grad_scaler
@@ -128,21 +111,21 @@ class Recorder:
             with ranks.keeping_faults():
                 self._changes = Changes(self._model, self._optimizer, self._patches)
             self._follow("enter")
-            trace_id = secrets.token_hex(6) if self._traces else None
+            trace = self._tracing.new_entry()
             with ranks.keeping_faults():
                 if self.run_dir and self._exchange.rank == 0:
-                    self._writer = RecordWriter(self.run_dir.absolute(), self._launch(trace_id))
+                    self._writer = RecordWriter(self.run_dir.absolute(), {**trace, **self._launch()})
             has_steps = self._writer is not None and self._writer.has_steps
-            continues, trace_id = ranks.share("enter", (has_steps, trace_id))[0]
+            continues, trace = ranks.share("enter", (has_steps, trace))[0]
             state = self._state() if continues else None
             with ranks.keeping_faults():
-                self._tracer = self._make_tracer(trace_id)
+                if trace and self.run_dir:
+                    folder, trace_id = self.run_dir.absolute(), trace["trace"]["id"]
+                    self._tracing.begin(folder, trace_id, self._exchange, self._optimizer, self._state.shards)
                 self._expect(None if self._resumed_from is None else self._resumed_from + 1)
                 if self._writer:
                     self._writer.admit(state)
-            names = [look.target.module for look in self._looks]
-            found = [name for name in names if self._tracer and self._tracer.has(name)]
-            targets.check_found(self._looks, ranks.share("enter", found))
+            self._tracing.check_targets(ranks)
         except BaseException as error:
             self._abandon(type(error))
             raise
@@ -185,11 +168,7 @@ class Recorder:
                 raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
             self._claim.check_settings()
             changed = self._changes.happened()
-            if changed and self._tracer:
-                optimizer = self._changes.optimizer
-                self._tracer.follow(self._model, optimizer, owned_shards(self._model, optimizer))
-            keep = trained and step in self._trace_steps
-            known = self._tracer.end_step(step, keep=keep) if self._tracer else None
+            known = self._tracing.end_step(step, self._changes.optimizer, trained=trained, changed=changed)
             digests = None if changed else self._digests(step, known, trained)
             values = as_numbers(metrics)
         shared = ranks.share(place := f"step {step}", (values, digests))
@@ -235,9 +214,7 @@ class Recorder:
             shards = owned_shards(self._model, optimizer)
             self._changes.accept()
             self._aux = AuxDigest(self._model, optimizer, shards, self._grad_scaler)
-            if self._tracer:
-                self._tracer.disarm()
-                self._tracer.follow(self._model, optimizer, shards)
+            self._tracing.follow(optimizer, shards)
             self._claim.check_everything(optimizer)
         check_ranks_claim_the_same(self._ranks.share(place, self._claim.guarantee.label))
         self._state = StateDigest(self._model, optimizer, self._exchange, shards)
@@ -265,67 +242,24 @@ class Recorder:
                 writer.close(None)
         self._ranks.share("the end")
 
-    def _make_tracer(self, trace_id: str | None) -> Tracer | None:
-        rank, ranks = self._exchange.rank, range(self._exchange.size)
-        if trace_id is None or self.run_dir is None:
-            return None
-        traced = ranks if self._trace_ranks is None else self._trace_ranks
-        if not traced or any(each not in ranks for each in traced):
-            raise InputError(
-                f"--trace-ranks is {traced}, and this run has ranks 0 to {ranks[-1]}. Name some of those."
-            )
-        if rank not in traced:
-            return None
-        writer = TraceWriter(
-            self.run_dir.absolute(), trace_id, rank, step_points.place_of(chunks_of(self._model))
-        )
-        tracer, self._early_tracer = self._early_tracer, None
-        if tracer is None:
-            return self._new_tracer(self._state.shards, writer)
-        tracer.writer = writer
-        tracer.follow(self._model, self._optimizer, self._state.shards)
-        return tracer
-
-    def _new_tracer(self, shards: list[Shard], writer: Any) -> Tracer:
-        return Tracer(self._model, self._optimizer, shards, writer, self._looks)
-
     def _trace_early(self) -> None:
-        """Begin to trace step 1, without communicating. The Recorder is entered when that step has ended."""
-        ranks = self._trace_ranks
-        if 1 in self._trace_steps and (ranks is None or Exchange(self._groups).rank in ranks):
-            self._early_tracer = self._new_tracer(owned_shards(self._model, self._optimizer), None)
-            self._early_tracer.arm()
-            for look in self._looks:
-                look.is_due = look.target.step == 1
+        self._tracing.begin_early(self._optimizer, Exchange(self._groups).rank)
 
     def _expect(self, step: int | None) -> None:
         """Get ready for the step that will probably come next. None: it could be any."""
-        for look in self._looks:
-            look.is_due = step in (None, look.target.step)
-        if self._tracer and (step is None or step in self._trace_steps):
-            self._tracer.arm()
-        elif self._tracer:
-            self._tracer.disarm()
+        self._tracing.expect(step)
         if self._replicas:
             self._replicas.is_due = step is None or step % self._replica_interval == 0
 
     def _release(self) -> None:
         """Take everything of ours off the model and the optimizer."""
-        tracer, self._tracer, self._replicas = self._tracer, None, None
-        if self._early_tracer:
-            self._early_tracer.disarm()
-        if tracer:
-            tracer.disarm()
-            tracer.writer.close(discard=self._last_step is None)  # a refused launch leaves nothing
+        self._replicas = None
+        self._tracing.end(discard=self._last_step is None)  # a refused launch leaves nothing
         self._replica_patches.undo()
         self._patches.undo()
 
-    def _launch(self, trace_id: str | None) -> dict[str, Any]:
-        steps = [
-            step if abs(step) < 2**61 else None for step in (self._trace_steps[0], self._trace_steps[-1])
-        ]
+    def _launch(self) -> dict[str, Any]:
         return {
-            **({"trace": {"id": trace_id, "steps": steps, "ranks": self._trace_ranks}} if trace_id else {}),
             "resumed_from": self._resumed_from,
             "ranks": self._exchange.size,
             "guarantee": self._claim.guarantee.label,
