@@ -1,7 +1,5 @@
 """The ordered sum as one kernel: load W rows, add them in the specified order, round once."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -63,7 +61,6 @@ def _ordered_sum_kernel(  # type: ignore[no-untyped-def]
     tl.store(out + column, total.to(out.dtype.element_ty), mask=inside)
 
 
-@functools.cache
 def constants(count: int, average: bool) -> dict[str, int]:
     """The kernel's compile-time arguments for `count` rows."""
     levels = (count - 1).bit_length()
