@@ -73,7 +73,6 @@ class Recording(contextlib.ExitStack):
     """
 
     def __init__(self, settings: RunSettings, model: Any, optimizer: Any, **options: Any) -> None:
-        from megatron_det.integrations.audit import audited
         from megatron_det.integrations.recorder import Recorder
 
         super().__init__()
@@ -86,6 +85,8 @@ class Recording(contextlib.ExitStack):
                 )
                 self.recorder = exits.enter_context(recorder)
             if settings.audit_kernels:
+                from megatron_det.integrations.audit import audited
+
                 exits.enter_context(self._audit).enter_context(audited())
             self.push(exits.pop_all())
 

@@ -3,6 +3,7 @@
 import datetime
 import faulthandler
 import multiprocessing
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,12 @@ from megatron_det.launch.local_ranks import start_ranks
 from megatron_det.launch.processes import ProcessFailure
 
 T = TypeVar("T")
+
+_PRELOADED = (
+    "megatron_det.launch._preload",
+    "megatron_det.trainer.loop",
+    "megatron_det.integrations.recorder",
+)
 
 
 class RankError(AssertionError):
@@ -35,7 +42,8 @@ def run_on_ranks(
     The first failure ends every rank and raises `RankError` with that rank's traceback.
     """
     # CUDA does not survive a fork. On the CPU, forking from a loaded server saves seconds for each rank.
-    multiprocessing.set_forkserver_preload(["megatron_det.launch._preload"])
+    tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
+    multiprocessing.set_forkserver_preload([*_PRELOADED, *tools])
     method = "spawn" if stack.gpu_in_use() else "forkserver"
     call = (function, args, backend, timeout)
     try:

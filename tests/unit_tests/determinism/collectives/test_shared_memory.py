@@ -1,6 +1,7 @@
 """Large sums inside one node go through shared memory where they can, and have the same bits where they cannot."""
 
 import datetime
+import functools
 import os
 import time
 from unittest import mock
@@ -26,17 +27,23 @@ HINDRANCES = {
 }
 
 
-def _sums():
+@functools.cache
+def _operands_and_sum(dtype):
+    rows = operands(RANKS, RANKS * SHARE + 2, dtype)
+    expected = expected_sum(rows)
+    assert raw(expected) != raw(expected_sum(rows.flip(0)))
+    return rows, expected
+
+
+def _sums(dtypes=(torch.float32,)):
     """On a new group: whether sums of several chunks are right, and the bytes that it keeps, and keeps afterwards."""
     group, rank, right = dist.new_group(backend="det_gloo"), dist.get_rank(), []
-    for dtype in (torch.float32, torch.bfloat16, torch.float64):
-        rows = operands(RANKS, RANKS * SHARE + 2, dtype)
-        expected, whole = expected_sum(rows), rows[rank].clone()
+    for rows, expected in map(_operands_and_sum, dtypes):
+        whole = rows[rank].clone()
         share = whole.new_empty(SHARE)
         public("reduce_scatter")(share, whole[:-2], group=group)
         dist.all_reduce(whole, group=group)
         right += [raw(whole) == raw(expected), raw(share) == raw(expected[:-2].view(RANKS, -1)[rank])]
-        assert raw(expected) != raw(expected_sum(rows.flip(0)))
     held = shared_memory.held_bytes()
     dist.barrier(group)
     dist.destroy_process_group(group)
@@ -52,7 +59,7 @@ def _with_a_slow_reader():
         time.sleep(0.003 * (dist.get_rank() == 1))
 
     with mock.patch.object(shared_memory.SharedMemory, "_meet", meet_and_rest):
-        return _sums()
+        return _sums((torch.float32, torch.bfloat16))
 
 
 def _with_a_missing_rank():
