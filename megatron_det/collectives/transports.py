@@ -29,7 +29,7 @@ def wait(works: Iterable[Any], timeout: datetime.timedelta | None = None) -> Non
 
 
 def _sendable(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in _KNOWN else torch.atleast_1d(tensor).view(torch.uint8)
+    return tensor if tensor.dtype in _KNOWN else tensor.view(-1).view(torch.uint8)
 
 
 class Transport:
