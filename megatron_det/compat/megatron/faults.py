@@ -26,6 +26,7 @@ def install(patches: Patches) -> None:
     _skip_lone_reduction(patches)
     _name_a_class_for_fsdp(patches)
     _find_stragglers_on_the_gpu(patches)
+    _free_permuted_tokens(patches)
 
 
 def start_adam_state(optimizer: Any) -> None:
@@ -214,6 +215,31 @@ def _find_stragglers_on_the_gpu(patches: Patches) -> None:
             self.dev = torch.cuda.current_device()
 
     patches.set(StragglerDetector, "configure", on_our_backend)
+
+
+def _free_permuted_tokens(patches: Patches) -> None:
+    """In deterministic mode the unfused `unpermute` (0.16 to 0.21) uses `index_add_`, which saves its source.
+
+    Backward reads only the shape of it, so each MoE layer would keep the experts' output for nothing.
+    """
+    from megatron.core.transformer.moe import token_dispatcher
+
+    unpermute, zero = token_dispatcher.unpermute, torch.zeros((), device="cpu")
+
+    @functools.wraps(unpermute)
+    def keeping_the_shape(*args: Any, **kwargs: Any) -> Any:
+        tokens = unpermute(*args, **kwargs)
+        node = tokens.grad_fn
+        if node is not None and node.name() == "ToCopyBackward0":
+            node = node.next_functions[0][0]
+        if node is not None and node.name() == "IndexAddBackward0" and hasattr(node, "_raw_saved_source"):
+            with contextlib.suppress(
+                RuntimeError
+            ):  # Recompute or offloading has taken it with hooks of its own.
+                node._raw_saved_source.register_hooks(torch.Tensor.size, zero.expand)
+        return tokens
+
+    patches.set(token_dispatcher, "unpermute", keeping_the_shape)
 
 
 def fsdp_buffers() -> Any:

@@ -1,7 +1,9 @@
 """Each patch is needed, and can be undone."""
 
+import contextlib
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -111,6 +113,47 @@ def _masks_ignore_the_order():
 
 def test_a_loss_mask_depends_on_the_first_sample_without_its_patch():
     assert run_on_ranks(_masks_ignore_the_order, 1) == [[True, not _is_oldest()]]
+
+
+def _unpermute(form, probs_dtype, hooks):
+    """Whether what was added outlives the forward pass, and the bytes of the result and the gradient."""
+    generator, routes = torch.Generator().manual_seed(0), torch.ones(3, 2, dtype=torch.bool)
+    leaf = torch.randn(6, 4, generator=generator).bfloat16().requires_grad_()
+    probs = probs_dtype and torch.rand(3, 2, generator=generator).to(probs_dtype)
+    added, index_add = [], torch.Tensor.index_add_
+    with Patches() as patches, hooks():
+        patches.set(
+            torch.Tensor,
+            "index_add_",
+            lambda *args: added.append(weakref.ref(args[-1].untyped_storage())) or index_add(*args),
+        )
+        tokens = form(leaf + 1, torch.arange(6) % 3, (3, 4), probs=probs, routing_map=routes)
+    is_kept = added[0]() is not None
+    tokens.backward(torch.randn(3, 4, generator=generator).bfloat16())
+    return is_kept, [each.view(torch.uint8).tolist() for each in (tokens.detach(), leaf.grad)]
+
+
+def _unpermute_with_and_without_its_patch():
+    stack.prepare()
+    from megatron.core.transformer.moe.token_dispatcher import unpermute
+
+    torch.use_deterministic_algorithms(True)
+    return [
+        [_unpermute(form, *case) for form in (unpermute, unpermute.__wrapped__)]
+        for case in [
+            (None, contextlib.nullcontext),
+            (torch.float32, contextlib.nullcontext),
+            (None, torch.autograd.graph.save_on_cpu),
+        ]
+    ]
+
+
+def test_unpermute_frees_the_experts_output_and_keeps_its_bits():
+    ((*plain, with_hooks),) = run_on_ranks(_unpermute_with_and_without_its_patch, 1)
+    for (is_kept, bits), upstream in plain:
+        assert not is_kept
+        assert upstream == (True, bits)
+    assert with_hooks[0] == with_hooks[1]
 
 
 def _resume_with_a_shared_step(folder):
