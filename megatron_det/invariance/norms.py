@@ -70,28 +70,23 @@ def exact_norm(tensors: Sequence[torch.Tensor], groups: Sequence[Any]) -> float:
     """
     tensors = [tensor for tensor in tensors if tensor.numel()]
     peak = fixed_point.largest(tensors or [torch.zeros(1, device=stack.device())])
-    for group in groups:
-        dist.all_reduce(peak, op=dist.ReduceOp.MAX, group=group)
-    largest = peak.view(torch.float32).item()
+    largest = _reduced(peak, groups, dist.ReduceOp.MAX).view(torch.float32).item()
     if largest == 0 or not math.isfinite(largest):
         return largest
     exponent = min(fixed_point.SQUARE_BITS // 2 - math.frexp(largest)[1], 127)
-    scale = torch.tensor(2.0**exponent, device=peak.device)
-    limbs = torch.zeros(2, dtype=torch.int64, device=peak.device)
-    for tensor in tensors:
-        fixed_point.add_squares(limbs, tensor, scale)
-    for group in groups:
-        dist.all_reduce(limbs, group=group)
-    high, low = limbs.tolist()
+    high, low = _reduced(fixed_point.sum_squares(tensors, exponent, peak.device), groups).tolist()
     norm = math.ldexp(math.sqrt((high << fixed_point.LIMB_BITS) + low), -exponent)
     return torch.tensor(norm, dtype=torch.float32).item()
 
 
 def count_zeros(tensors: Sequence[torch.Tensor], groups: Sequence[Any]) -> int:
     """In integers. Some versions of Megatron count in float32, which rounds from 2**24 on."""
-    total = torch.tensor(sum(tensor.numel() for tensor in tensors), device=stack.device())
-    if tensors:
-        total -= torch.stack([tensor.count_nonzero() for tensor in tensors]).sum()
+    zeros = sum(tensor.numel() - fixed_point.count_nonzero(tensor) for tensor in tensors)
+    return int(_reduced(torch.as_tensor(zeros, device=stack.device()), groups))
+
+
+def _reduced(integers: torch.Tensor, groups: Sequence[Any], op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
     for group in groups:
-        dist.all_reduce(total, group=group)
-    return int(total)
+        if group.size() > 1:
+            dist.all_reduce(integers, op=op, group=group)
+    return integers

@@ -5,7 +5,6 @@ Every device gives the same integers. Nothing here waits for the device.
 """
 
 import functools
-import math
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -146,19 +145,30 @@ def largest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(ends).float().abs_().view(torch.int32).amax()
 
 
-def add_squares(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
-    """Add each `round((value * scale)**2)`, exactly, to the integer `limbs[0] * 2**31 + limbs[1]`.
+def sum_squares(tensors: Sequence[torch.Tensor], exponent: int, device: torch.device) -> torch.Tensor:
+    """The exact sum of each `round((value * 2**exponent)**2)`, as the integer `limbs[0] * 2**31 + limbs[1]`.
 
-    `scale` is a float32 scalar and a power of two that keeps every term below 2**46.
+    `exponent` keeps every term below 2**46.
     """
-    if _fused(values):
-        from megatron_det.numerics.fixed_point_triton import add_squares_with_triton
+    if (
+        device.type == "cpu" and -32 <= exponent <= 62
+    ):  # Else a square that counts could leave float32's range.
+        return torch.tensor(divmod(_squares_with_numpy(tensors, exponent), 2**LIMB_BITS), device=device)
+    add = add_squares_with_torch
+    if device.type == "cuda" and has_triton():
+        from megatron_det.numerics.fixed_point_triton import add_squares_with_triton as add
+    limbs = torch.zeros(2, dtype=torch.int64, device=device)
+    scale = torch.full((), 2.0**exponent, dtype=torch.float32, device=device)
+    for tensor in tensors:
+        add(limbs, tensor.reshape(-1), scale)
+    return limbs
 
-        add_squares_with_triton(limbs, values.reshape(-1), scale)
-    elif values.is_cpu:
-        add_squares_with_numpy(limbs, values.reshape(-1), scale)
-    else:
-        add_squares_with_torch(limbs, values.reshape(-1), scale)
+
+def count_nonzero(tensor: torch.Tensor) -> torch.Tensor | int:
+    """On the host, numpy counts booleans several times faster than torch counts floats."""
+    if not tensor.is_cpu:
+        return tensor.count_nonzero()
+    return sum(int(np.count_nonzero(piece != 0)) for piece in _host_pieces(tensor))
 
 
 def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
@@ -171,18 +181,20 @@ def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: tor
     limbs += torch.stack([rows >> LIMB_BITS, rows & (2**LIMB_BITS - 1)]).sum(dim=1)
 
 
-def add_squares_with_numpy(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+def _squares_with_numpy(tensors: Sequence[torch.Tensor], exponent: int) -> int:
     """The squares go on a grid of their own, which saves the pass that scales them."""
-    exponent = math.frexp(scale.item())[1] - 1
-    if not -32 <= exponent <= 62:  # A square that counts could leave float32's normal range.
-        return add_squares_with_torch(limbs, values, scale)
-    floats, total = values.detach().float().numpy(), 0
-    _, shift, shift_bits = _shift_for(2 * exponent)
-    for start in range(0, len(floats), _ROW):
-        piece = floats[start : start + _ROW]
-        squares = np.square(piece, out=_host_scratch(len(piece))[0])
-        total += (int(_shifted(squares, shift).sum()) - len(squares) * shift_bits) % 2**64
-    limbs.numpy()[:] += divmod(total, 2**LIMB_BITS)
+    total, (_, shift, shift_bits) = 0, _shift_for(2 * exponent)
+    for tensor in tensors:
+        for piece in _host_pieces(tensor):
+            squares = np.square(piece, out=_host_scratch(len(piece))[0])
+            total += (int(np.add.reduce(_shifted(squares, shift))) - len(squares) * shift_bits) % 2**64
+    return total
+
+
+def _host_pieces(tensor: torch.Tensor) -> Iterator[np.ndarray]:
+    """The elements as float32, in pieces that fit the scratch."""
+    floats = tensor.float().numpy(force=True).ravel()
+    return (floats[start : start + _ROW] for start in range(0, len(floats), _ROW))
 
 
 def _largest_bits(floats: np.ndarray) -> int:

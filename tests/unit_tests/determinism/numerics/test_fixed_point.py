@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from megatron_det.invariance.norms import count_zeros, exact_norm
 from megatron_det.numerics import fixed_point
+from megatron_det.numerics.runs import joined
 
 floats = st.floats(-1000, 1000, width=32)
 
@@ -66,10 +67,11 @@ def test_the_hosts_squares_are_those_of_torch_at_any_scale(exponent):
     values = torch.rand(70_000, generator=generator) * 2.0 ** torch.randint(
         -30, 24, (70_000,), generator=generator
     )
-    values, totals = (values.double() * 2.0**-exponent).float(), []
-    for add in (fixed_point.add_squares_with_numpy, fixed_point.add_squares_with_torch):
-        add(limbs := torch.zeros(2, dtype=torch.int64), values, torch.tensor(2.0**exponent))
-        totals.append((limbs[0].item() << fixed_point.LIMB_BITS) + limbs[1].item())
+    values = (values.double() * 2.0**-exponent).float()
+    plain = torch.zeros(2, dtype=torch.int64)
+    fixed_point.add_squares_with_torch(plain, values, torch.tensor(2.0**exponent))
+    ours = fixed_point.sum_squares(values.split(50_000), exponent, values.device)
+    totals = [(high << fixed_point.LIMB_BITS) + low for high, low in (plain.tolist(), ours.tolist())]
     assert totals[0] == totals[1] > 2**46
 
 
@@ -103,6 +105,21 @@ def test_a_norm_does_not_depend_on_the_cuts(seed, cuts, scale):
 def test_zeros_are_counted_exactly_beyond_float32s_integers():
     tensors = [torch.zeros(1).expand(2**24), torch.tensor([0.0, -0.0, 1e-30]), torch.zeros(1)]
     assert count_zeros(tensors, ()) == 2**24 + 3 != torch.tensor(2.0**24 + 3).item()
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 8), st.integers(0, 4), st.integers(1, 2))))
+def test_joining_keeps_each_element_as_often_as_it_came(cuts):
+    """Views of two buffers, which may touch, overlap, leave gaps, be empty or be strided."""
+    buffers = torch.arange(12.0), torch.arange(100.0, 112.0)
+    views = [buffers[which][start : start + count : step] for which, start, count, step in cuts]
+    before, after = ([value for each in found for value in each.tolist()] for found in (views, joined(views)))
+    assert sorted(after) == sorted(before)
+
+
+def test_the_gradients_of_a_bucket_are_joined_without_a_copy():
+    bucket = torch.zeros(2**16 + 64)
+    (run,) = joined([each.view(-1, 64) for each in reversed(bucket[64:].split(1024))])
+    assert (run.data_ptr(), run.numel()) == (bucket[64:].data_ptr(), 2**16)
 
 
 def check_triton_against_torch(device):

@@ -16,18 +16,18 @@ def test_numpy_and_torch_give_the_same_integers(dtype, count):
     values[-6:] = torch.tensor([0.5, 1.5, -2.5, -0.0, 2**23 - 0.5, 2**23 + 1]) * 2.0**-48
     values = values.to(dtype)[-count:].requires_grad_()
     results = []
-    for accumulate, add_squares in [
-        (fixed_point.accumulate_with_torch, fixed_point.add_squares_with_torch),
-        (fixed_point.accumulate_with_numpy, fixed_point.add_squares_with_numpy),
-    ]:
-        total, limbs = torch.ones(count, dtype=torch.int64), torch.ones(2, dtype=torch.int64)
-        peak = torch.zeros((), dtype=torch.int32)
+    for accumulate in (fixed_point.accumulate_with_torch, fixed_point.accumulate_with_numpy):
+        total, peak = torch.ones(count, dtype=torch.int64), torch.zeros((), dtype=torch.int32)
         with torch.no_grad():
             accumulate(total, values, 48, peak)
-            add_squares(limbs, values, torch.tensor(2.0**17))
-        high, low = limbs.tolist()
-        results.append((total.numpy().tobytes(), peak.item(), (high << fixed_point.LIMB_BITS) + low))
+        results.append((total.numpy().tobytes(), peak.item()))
     assert results[0] == results[1]
+
+    limbs = torch.zeros(2, dtype=torch.int64)
+    fixed_point.add_squares_with_torch(limbs, values.detach(), torch.tensor(2.0**17))
+    high, low = (limbs - fixed_point.sum_squares([values], 17, values.device)).tolist()
+    assert (high << fixed_point.LIMB_BITS) + low == 0
+    assert fixed_point.count_nonzero(values) == values.count_nonzero()
 
 
 @pytest.mark.parametrize("exponent", [-60, 0, 48, 120])
