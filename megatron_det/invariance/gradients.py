@@ -35,12 +35,12 @@ class Gradients:
         model: Sequence[Any],
         groups: Any,
         reference: ReferenceLayout,
+        share: Sequence[range],
         microbatches: int,
         exponent: int,
         patches: Patches,
     ) -> None:
         self._groups, self._exponent, self._shift, self._warned = groups, exponent, 0, False
-        share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
         self._ends = set(itertools.accumulate(map(len, share[:-1])))
         self._count = sum(map(len, share))
         # With `ep` left out, the experts' gradients go onto the grid after each microbatch.

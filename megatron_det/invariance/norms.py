@@ -12,7 +12,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron import ddp, shards
 from megatron_det.compat.patches import Patches
 from megatron_det.numerics import fixed_point
-from megatron_det.numerics.runs import joined
+from megatron_det.numerics.runs import equal_part, joined
 
 
 class Norms:
@@ -44,13 +44,9 @@ class Norms:
             (main, None) for main in by_replicas.pop(None, ())
         ]
         for replicas, mains in by_replicas.items():
-            total = sum(main.numel() for main in mains)
-            start, end = (total * (replicas.rank() + more) // replicas.size() for more in (0, 1))
-            for main in mains:
-                if start < main.numel() and end > 0:
-                    whole = start <= 0 and end >= main.numel()
-                    counted.append((main, None if whole else slice(max(start, 0), end)))
-                start, end = start - main.numel(), end - main.numel()
+            sizes = [main.numel() for main in mains]
+            for index, start, stop in equal_part(sizes, replicas.rank(), replicas.size()):
+                counted.append((mains[index], None if stop - start == sizes[index] else slice(start, stop)))
         return counted
 
     @torch.no_grad()

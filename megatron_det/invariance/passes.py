@@ -32,8 +32,8 @@ class Passes:
     ) -> None:
         self._model, self.config = model, schedules.config_of(model)
         self._divisor = microbatches * groups.cp.size()
-        self._gradients = Gradients(model, groups, reference, microbatches, exponent, patches)
         share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
+        self._gradients = Gradients(model, groups, reference, share, microbatches, exponent, patches)
         self._calls = [sum(map(len, share))]
         if reference.dp and groups.pp.size() > 1 and _is_tied(model):
             multiple = self.config.microbatch_group_size_per_vp_stage or groups.pp.size()

@@ -1,12 +1,22 @@
-"""Joining many tensors into few, for arithmetic that does not care where one ends or which comes first."""
+"""Cutting and joining tensors, for arithmetic that does not care where one ends or which comes first."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch._utils import _flatten_dense_tensors
 
 # Below this many elements, a call costs more than a copy.
 _SMALL = {"cpu": 2**15, "cuda": 2**20}
+
+
+def equal_part(sizes: Sequence[int], part: int, parts: int) -> Iterator[tuple[int, int, int]]:
+    """One part of tensors of these `sizes` laid end to end: each one's index, and the range of its elements."""
+    total = sum(sizes)
+    start, stop = total * part // parts, total * (part + 1) // parts
+    for index, size in enumerate(sizes):
+        if max(start, 0) < min(stop, size):
+            yield index, max(start, 0), min(stop, size)
+        start, stop = start - size, stop - size
 
 
 def joined(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

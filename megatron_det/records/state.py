@@ -3,12 +3,13 @@
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron_det.compat.megatron.parameters import Model
 from megatron_det.compat.megatron.shards import Shard, owned_shards, replica_scope
 from megatron_det.numerics.digest import MASK, digest_all
+from megatron_det.numerics.runs import equal_part
 from megatron_det.records.exchange import Exchange
 
 Piece = tuple[Shard, int, int]
@@ -44,7 +45,10 @@ class StateDigest:
         self._assigned: list[Piece] = []
         for name, family in signed.items():
             replicas = [rank for rank, names in enumerate(held) if name in names]
-            self._assigned += _share(family, replicas.index(exchange.rank), len(replicas))
+            share = equal_part(
+                [shard.numel for shard in family], replicas.index(exchange.rank), len(replicas)
+            )
+            self._assigned += [(family[index], start, stop) for index, start, stop in share]
 
     def local(self, known: Known | None = None) -> tuple[int, int]:
         """This rank's contribution, for `combine`. It does not communicate."""
@@ -100,13 +104,3 @@ def key_of(text: str) -> int:
 def signature(family: object, shards: Iterable[Shard]) -> str:
     contents = [(label(shard), shard.offset, shard.numel, shard.main is None) for shard in shards]
     return hashlib.sha256(repr((family, contents)).encode()).hexdigest()[:24]
-
-
-def _share(shards: Sequence[Shard], replica: int, replicas: int) -> Iterator[Piece]:
-    """One replica's equal part of the shards laid end to end."""
-    total = sum(shard.numel for shard in shards)
-    start, stop = total * replica // replicas, total * (replica + 1) // replicas
-    for shard in shards:
-        if max(start, 0) < min(stop, shard.numel):
-            yield shard, max(start, 0), min(stop, shard.numel)
-        start, stop = start - shard.numel, stop - shard.numel

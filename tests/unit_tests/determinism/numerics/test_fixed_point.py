@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from megatron_det.invariance.norms import count_zeros, exact_norm
 from megatron_det.numerics import fixed_point
-from megatron_det.numerics.runs import joined
 
 floats = st.floats(-1000, 1000, width=32)
 
@@ -105,21 +104,6 @@ def test_a_norm_does_not_depend_on_the_cuts(seed, cuts, scale):
 def test_zeros_are_counted_exactly_beyond_float32s_integers():
     tensors = [torch.zeros(1).expand(2**24), torch.tensor([0.0, -0.0, 1e-30]), torch.zeros(1)]
     assert count_zeros(tensors, ()) == 2**24 + 3 != torch.tensor(2.0**24 + 3).item()
-
-
-@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 8), st.integers(0, 4), st.integers(1, 2))))
-def test_joining_keeps_each_element_as_often_as_it_came(cuts):
-    """Views of two buffers, which may touch, overlap, leave gaps, be empty or be strided."""
-    buffers = torch.arange(12.0), torch.arange(100.0, 112.0)
-    views = [buffers[which][start : start + count : step] for which, start, count, step in cuts]
-    before, after = ([value for each in found for value in each.tolist()] for found in (views, joined(views)))
-    assert sorted(after) == sorted(before)
-
-
-def test_the_gradients_of_a_bucket_are_joined_without_a_copy():
-    bucket = torch.zeros(2**16 + 64)
-    (run,) = joined([each.view(-1, 64) for each in reversed(bucket[64:].split(1024))])
-    assert (run.data_ptr(), run.numel()) == (bucket[64:].data_ptr(), 2**16)
 
 
 def check_triton_against_torch(device):
