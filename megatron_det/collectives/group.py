@@ -56,6 +56,13 @@ class FixedOrderGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         self._name, self._description = owner.name, "undefined"
         self._batch: list[messages.Message] = []
 
+    # Megatron asks for these in every layer, and the base class would look for an override each time.
+    def rank(self) -> int:
+        return self.communicator.rank
+
+    def size(self) -> int:
+        return self.communicator.size
+
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Done:
         return self._message("send", tensors, dstRank, tag)
 
