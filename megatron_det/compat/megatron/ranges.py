@@ -1,6 +1,7 @@
 """Named ranges for torch's profiler and for Nsight Systems, Megatron's own included."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Self
@@ -26,6 +27,7 @@ class Ranges:
 
         self._nvtx_push, self._nvtx_pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
         self._patches.set(utils, "_nvtx_enabled", True)
+        self._patches.set(utils, "_nvtx_range_get_func_path", _name_of_the_caller)
         self._patches.set(torch.cuda.nvtx, "range_push", self._push)
         self._patches.set(torch.cuda.nvtx, "range_pop", self._pop)
         return self
@@ -51,3 +53,9 @@ class Ranges:
         if stack.gpu_in_use():
             self._nvtx_pop()
         self._thread.open.pop().__exit__(None, None, None)
+
+
+def _name_of_the_caller() -> str:
+    """0.16 reads the source file for this. Both sides of a benchmark would pay that, and their ratio would shrink."""
+    caller = sys._getframe(2)  # of nvtx_range_push or nvtx_range_pop
+    return ".".join((caller.f_globals["__name__"], caller.f_code.co_name))

@@ -95,6 +95,8 @@ def _megatron_ranges():
         with torch.autograd.profiler.profile() as profile:
             utils.nvtx_range_push("theirs")
             utils.nvtx_range_pop("theirs")
+            utils.nvtx_range_push(suffix="unnamed")
+            utils.nvtx_range_pop(suffix="unnamed")
         return [event.name for event in profile.function_events]
 
     with Ranges(""):
@@ -105,7 +107,7 @@ def _megatron_ranges():
 def test_megatrons_nvtx_ranges_reach_the_profiler_only_while_asked_to():
     from megatron_det.testing import run_on_ranks
 
-    assert run_on_ranks(_megatron_ranges, 1, backend=None) == [(["theirs"], [])]
+    assert run_on_ranks(_megatron_ranges, 1, backend=None) == [(["theirs", f"{__name__}.names.unnamed"], [])]
 
 
 @pytest.mark.gpu
