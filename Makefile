@@ -44,7 +44,7 @@ docs: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml .ci/$(CI_ENV).txt
+$(VENV)/.installed: pyproject.toml setup.py .ci/$(CI_ENV).txt megatron_det/numerics/_host_loops.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.$(EXTRAS_$(CI_ENV))'
 	touch $@

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_det.numerics import has_triton
+from megatron_det.numerics import has_triton, host_loops
 
 MASK = 2**64 - 1
 COLUMNS = 4096
@@ -160,6 +160,14 @@ def _host_keys(parity: int, count: int) -> np.ndarray:
 
 
 @functools.cache
+def _column_key_halves() -> np.ndarray:
+    """Two rows of int32, such that a key is `low + 2**32 * high`."""
+    keys = _host_keys(0, COLUMNS)
+    low = keys.astype(np.int32)
+    return np.stack([low, ((keys - low) >> 32).astype(np.int32)])
+
+
+@functools.cache
 def _uploaded_keys(parity: int, count: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(_host_keys(parity, count)).to(device)
 
@@ -187,6 +195,8 @@ def _rectangles(first: int, count: int, max_rows: int) -> Iterator[tuple[slice, 
 
 def _on_host(words: np.ndarray, first: int) -> int:
     row_keys, column_keys = _host_keys(1, _table_rows(first + words.size)), _host_keys(0, COLUMNS)
+    if words.itemsize == 4 and (loops := host_loops()):
+        return loops.digest(words, first, row_keys, _column_key_halves())
     total = 0
     for span, rows, columns in _rectangles(first, words.size, words.size):
         # einsum widens the words through a small buffer, and never makes an int64 copy of them all.

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from megatron_det.numerics import has_triton
+from megatron_det.numerics import has_triton, host_loops
 
 SQUARE_BITS = 46
 """A squared norm's terms are scaled so that the largest is below 2**46."""
@@ -150,10 +150,11 @@ def sum_squares(tensors: Sequence[torch.Tensor], exponent: int, device: torch.de
 
     `exponent` keeps every term below 2**46.
     """
-    if (
-        device.type == "cpu" and -32 <= exponent <= 62
-    ):  # Else a square that counts could leave float32's range.
-        return torch.tensor(divmod(_squares_with_numpy(tensors, exponent), 2**LIMB_BITS), device=device)
+    if device.type == "cpu" and (loops := host_loops()):
+        total = sum(
+            loops.sum_squares(piece, 2.0**exponent) for each in tensors for piece in _host_pieces(each)
+        )
+        return torch.tensor(divmod(total, 2**LIMB_BITS), device=device)
     add = add_squares_with_torch
     if device.type == "cuda" and has_triton():
         from megatron_det.numerics.fixed_point_triton import add_squares_with_triton as add
@@ -181,18 +182,8 @@ def add_squares_with_torch(limbs: torch.Tensor, values: torch.Tensor, scale: tor
     limbs += torch.stack([rows >> LIMB_BITS, rows & (2**LIMB_BITS - 1)]).sum(dim=1)
 
 
-def _squares_with_numpy(tensors: Sequence[torch.Tensor], exponent: int) -> int:
-    """The squares go on a grid of their own, which saves the pass that scales them."""
-    total, (_, shift, shift_bits) = 0, _shift_for(2 * exponent)
-    for tensor in tensors:
-        for piece in _host_pieces(tensor):
-            squares = np.square(piece, out=_host_scratch(len(piece))[0])
-            total += (int(np.add.reduce(_shifted(squares, shift))) - len(squares) * shift_bits) % 2**64
-    return total
-
-
 def _host_pieces(tensor: torch.Tensor) -> Iterator[np.ndarray]:
-    """The elements as float32, in pieces that fit the scratch."""
+    """The elements as float32, in pieces of at most `_ROW`."""
     floats = tensor.float().numpy(force=True).ravel()
     return (floats[start : start + _ROW] for start in range(0, len(floats), _ROW))
 
