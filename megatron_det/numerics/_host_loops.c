@@ -1,15 +1,17 @@
-/* The two loops that read all of a model's state in each step, for tensors on the host.
+/* The loops that read all of a model's state or gradients in each step, for tensors on the host.
  *
- * numpy needs a pass for each cast and each operation, and these need one. The sums are of integers modulo 2**64,
+ * numpy needs a pass for each cast and each operation, and these need one. The sums are of whole numbers, and exact,
  * so the compiler may vectorise them in any order. digest.py and fixed_point.py define the results.
  */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
-#define COLUMNS 4096
+#define COLUMNS 4096 /* of the digest */
+#define BLOCK 256    /* short, so that all rows stream from memory together */
 
 #ifdef __x86_64__
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
@@ -39,6 +41,17 @@ VECTORISED static uint64_t add_squares(const float *values, float scale, int64_t
         total += bits - UINT64_C(0x4330000000000000);
     }
     return total;
+}
+
+/* Returns the largest magnitude in `values` and `peak`, as float32 bits. */
+VECTORISED static int32_t add_rounded(double *sums, const float *values, float scale, int32_t peak, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        peak = Py_MAX(peak, bits & INT32_MAX);
+        sums[i] += rintf(values[i] * scale);
+    }
+    return peak;
 }
 
 /* digest(int32 words, the first one's position, int64 row keys, int32 low and then high halves of the column keys) */
@@ -77,7 +90,41 @@ static PyObject *sum_squares(PyObject *module, PyObject *args) {
     return PyLong_FromUnsignedLongLong(total);
 }
 
-static PyMethodDef functions[] = {{"digest", digest, METH_VARARGS}, {"sum_squares", sum_squares, METH_VARARGS}, {NULL}};
+/* sum_rows(tuple of float32 rows, out, scale, limit) stops before a block whose peak reaches `limit`.
+ * It returns how many elements it wrote, and the peak of all that it read. `out` may be one of the rows. */
+static PyObject *sum_rows(PyObject *module, PyObject *args) {
+    PyObject *tuple;
+    Py_buffer out;
+    float scale;
+    int32_t limit, peak = 0;
+    if (!PyArg_ParseTuple(args, "O!w*fi", &PyTuple_Type, &tuple, &out, &scale, &limit)) return NULL;
+    int64_t count = PyTuple_Size(tuple), length = out.len / 4, done = 0;
+    Py_buffer *rows = PyMem_Calloc(count, sizeof *rows);
+    if (!rows) PyErr_NoMemory();
+    for (int64_t r = 0; r < count && !PyErr_Occurred(); r++)
+        if (!PyObject_GetBuffer(PyTuple_GetItem(tuple, r), rows + r, PyBUF_SIMPLE) && rows[r].len != out.len)
+            PyErr_SetString(PyExc_ValueError, "The rows and the result differ in length.");
+    if (!PyErr_Occurred()) {
+        Py_BEGIN_ALLOW_THREADS
+        while (done < length) {
+            double sums[BLOCK] = {0};
+            int64_t width = Py_MIN(BLOCK, length - done);
+            for (int64_t r = 0; r < count; r++)
+                peak = add_rounded(sums, (const float *)rows[r].buf + done, scale, peak, width);
+            if (peak >= limit) break;
+            for (int64_t i = 0; i < width; i++) ((float *)out.buf)[done + i] = (float)sums[i] * (1 / scale);
+            done += width;
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (int64_t r = 0; rows && r < count; r++) PyBuffer_Release(rows + r);
+    PyMem_Free(rows);
+    PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("Li", (long long)done, peak);
+}
+
+static PyMethodDef functions[] = {
+    {"digest", digest, METH_VARARGS}, {"sum_squares", sum_squares, METH_VARARGS}, {"sum_rows", sum_rows, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_host_loops", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host_loops(void) { return PyModuleDef_Init(&definition); }

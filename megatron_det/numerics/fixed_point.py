@@ -90,8 +90,8 @@ def sum_rows(rows: torch.Tensor | Sequence[torch.Tensor], out: torch.Tensor, exp
         from megatron_det.numerics.fixed_point_triton import sum_rows_with_triton
 
         sum_rows_with_triton(rows, out, exponent, peak)
-    elif out.is_cpu and out.dtype == rows[0].dtype == torch.float32:
-        sum_rows_with_numpy(list(rows), out, exponent, peak)
+    elif out.is_cpu and out.dtype == rows[0].dtype == torch.float32 and host_loops():
+        _sum_rows_on_host(list(rows), out, exponent, peak)
     else:
         sum_rows_as_integers(list(rows), out, exponent, peak)
     return peak
@@ -107,26 +107,22 @@ def sum_rows_as_integers(
         to_float(part, total, exponent)
 
 
-def sum_rows_with_numpy(
+def _sum_rows_on_host(
     rows: Sequence[torch.Tensor], out: torch.Tensor, exponent: int, peak: torch.Tensor
 ) -> None:
-    """Whole numbers add exactly in float64 below 2**53. Two of them round once in float32, as the result does."""
+    """Whole numbers add exactly in float64 below 2**53. A stretch with larger ones takes the integers' way."""
     arrays, result, top = [row.detach().numpy() for row in rows], out.detach().numpy(), peak.numpy()
     limit = _shift_for(exponent + (len(rows) - 1).bit_length() - 2)[0]
-    for start in range(0, len(result), _ROW):
-        window = slice(start, start + _ROW)
-        part, pieces = result[window], [array[window] for array in arrays]
-        size = max(map(_largest_bits, pieces))
-        if size >= limit:
-            sum_rows_as_integers([row[window] for row in rows], out[window], exponent, peak)
-            continue
+    start = 0
+    while start < len(result):
+        rest = tuple(array[start:] for array in arrays)
+        done, size = host_loops().sum_rows(rest, result[start:], 2.0**exponent, limit)
         top[...] = max(int(top), size)
-        term, doubles = _host_scratch(len(part))
-        total = doubles if len(rows) > 2 else doubles.view(np.float32)[: len(part)]
-        total.fill(0)
-        for piece in pieces:
-            total += np.rint(np.multiply(piece, 2.0**exponent, out=term), out=term)
-        np.multiply(total, 2.0**-exponent, out=part, casting="same_kind")
+        start += done
+        if size >= limit:
+            window = slice(start, start + _ROW)
+            sum_rows_as_integers([row[window] for row in rows], out[window], exponent, peak)
+            start += _ROW
 
 
 @functools.cache
@@ -206,23 +202,19 @@ def _shift_for(exponent: int) -> tuple[int, float, int]:
 
 def _shifted(floats: np.ndarray, shift: float) -> np.ndarray:
     """The bits of `floats + shift` in float64, in this thread's scratch."""
-    doubles = _host_scratch(len(floats))[1]
+    doubles = _host_scratch(len(floats))
     doubles[:] = floats
     doubles += shift
     return doubles.view(np.int64)
 
 
-def _host_scratch(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """This thread's float32 and float64 arrays, which stay in cache."""
+def _host_scratch(count: int) -> np.ndarray:
+    """This thread's float64 array, which stays in cache."""
     if not hasattr(_thread, "scratch"):
-        _thread.scratch = _aligned(np.float32), _aligned(np.float64)
-    return _thread.scratch[0][:count], _thread.scratch[1][:count]
-
-
-def _aligned(dtype: type) -> np.ndarray:
-    """numpy aligns to 16 bytes, so each 64-byte store would cross two cache lines."""
-    array: np.ndarray = np.empty(_ROW + 16, dtype)
-    return array[-array.ctypes.data % 64 // array.itemsize :]
+        # numpy aligns to 16 bytes, so each 64-byte store would cross two cache lines.
+        array = np.empty(_ROW + 8)
+        _thread.scratch = array[-array.ctypes.data % 64 // array.itemsize :]
+    return _thread.scratch[:count]
 
 
 def _fused(values: torch.Tensor) -> bool:

@@ -67,3 +67,30 @@ def test_the_sum_of_squares_goes_past_64_bits():
     values = torch.full((2**19,), 2.0**23 - 2**11)
     for high, low in with_and_without(fixed_point.sum_squares, [values], 0, values.device):
         assert (int(high) << fixed_point.LIMB_BITS) + int(low) == 2**19 * (2**23 - 2**11) ** 2 > 2**64
+
+
+def _summed(rows):
+    rows = rows.clone()
+    peak = fixed_point.sum_rows(rows, rows[0], 48)
+    return rows[0].numpy().tobytes(), peak.view(torch.float32).item()
+
+
+@pytest.mark.parametrize("places", [[], [0], [255, 256], [5000, 2**16 + 4096], [2**17 + 4]])
+def test_a_sum_in_place_is_the_same_around_terms_too_large_for_float64(places):
+    rows = torch.randn(3, 2**17 + 5, generator=torch.Generator().manual_seed(0)) * 2.0**-30
+    rows[:, places] = torch.tensor([[2.0**10], [2.0**-48], [-(2.0**10)]])
+    ours, plain = with_and_without(_summed, rows)
+    assert ours == plain and ours[0] != rows.sum(0).numpy().tobytes()
+    assert ours[1] == rows.abs().max() and all(np.frombuffer(ours[0], np.float32)[places] == 2.0**-48)
+
+
+@pytest.mark.parametrize("value", [float("nan"), -float("inf")])
+def test_a_term_that_is_not_finite_reaches_the_peak(value):
+    rows = torch.zeros(3, 3000)
+    rows[1, 2000] = value
+    assert [str(peak) for _, peak in with_and_without(_summed, rows)] == [str(abs(value))] * 2
+
+
+def test_rows_of_another_length_are_refused():
+    with pytest.raises(ValueError, match="differ in length"):
+        fixed_point.sum_rows([torch.ones(4), torch.ones(3)], torch.empty(4), 0)
