@@ -95,6 +95,12 @@ class _Builder:
         groups = [self.group(role, name, ranks) for ranks in rank_sets]
         return next((group for group in groups if group is not None), None)
 
+    def finish(self) -> None:
+        """gloo lets a rank go on while a peer is still connecting. Destroying the group then would fail that peer."""
+        # A barrier on NCCL would create a communicator for all ranks, which the job may never need.
+        if self.groups and not self._nccl:
+            dist.barrier()
+
 
 def _map_groups(value: Any, function: Callable[[Any], Any]) -> Any:
     """A field holds a group, None, or a list or dict of groups."""
@@ -221,6 +227,7 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
     def _assemble(
         cls, builder: _Builder, groups: dict[str, Any], fixed_order: dict[str, Any] | None, vpp: int | None
     ) -> Self:
+        builder.finish()
         deterministic = None if fixed_order is None else cls(**fixed_order)
         collection = cls(deterministic=deterministic, **groups)
         collection._built = [group for group in builder.groups.values() if group is not None]

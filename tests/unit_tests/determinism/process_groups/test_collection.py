@@ -1,5 +1,7 @@
 import dataclasses
 import datetime
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -121,6 +123,28 @@ def adds_gloo_and_fixed_order_groups_to_a_trainers_own_groups():
     parallel_state.destroy_model_parallel()
 
 
+def returns_only_when_every_rank_has_connected():
+    from megatron_det import ProcessGroupCollection
+
+    store, new_group, is_late = (
+        dist.distributed_c10d._get_default_store(),
+        dist.new_group,
+        dist.get_rank() == 3,
+    )
+
+    def connect(ranks, **options):
+        group = new_group(ranks, **options)
+        if is_late:
+            time.sleep(0.02)
+            store.add("connected", 1)
+        return group
+
+    with mock.patch.object(dist, "new_group", side_effect=connect) as calls:
+        pgs = ProcessGroupCollection.from_layout(tp=2)
+    assert store.add("connected", 0) == calls.call_count > 0
+    pgs.destroy()
+
+
 def refuses_a_fixed_order_group_with_other_ranks():
     from megatron_det import ProcessGroupCollection
 
@@ -214,6 +238,7 @@ CHECKS = [
     carries_three_kinds_of_group,
     builds_no_group_twice_and_destroys_them_all,
     adds_gloo_and_fixed_order_groups_to_a_trainers_own_groups,
+    returns_only_when_every_rank_has_connected,
     refuses_a_fixed_order_group_with_other_ranks,
     refuses_an_impossible_layout,
     hands_nccl_options_to_native_and_fixed_order_groups,
