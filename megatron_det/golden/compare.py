@@ -25,6 +25,8 @@ _PHRASES = {
     DECIMALS: 'at five decimals, not bit for bit, because a file lacks "value_precision": "full"',
     APPROXIMATE: "approximately, not bit for bit",
 }
+# A count that is often 0, and the settings that Megatron logs beside its results.
+_NO_EVIDENCE = ("num-zeros", "learning-rate", "batch-size", "loss-scale", "world-size")
 
 
 def tolerance(metric: str) -> float:
@@ -184,6 +186,11 @@ def compare_golden(
             f"{golden.source} leaves nothing to compare ({_listed(skipped) or 'no metrics'}). "
             "Record a loss, a norm or a count."
         )
+    if not metrics and all(result.metric in _NO_EVIDENCE for result in results):
+        raise InputError(
+            f"{golden.source} leaves only {', '.join(result.metric for result in results)} to compare, which "
+            "runs with other weights can share. Record a loss too, or ask for this alone with --metric."
+        )
     notes += coverage.describe_not_finite(not_finite)
     if skipped:
         notes.append(f"Not compared: {_listed(skipped)}.")
@@ -200,8 +207,12 @@ def _reason_to_skip(
     if name in DIGESTS and approximate:
         return "a digest is never near"
     if not golden.series.get(name, Series({})).values:
-        if metrics and name in metrics:
-            raise InputError(f"{golden.source} has no samples of {name}. Record it again with that metric.")
+        is_emptied = name in golden.series and actual.series.get(name, Series({})).values
+        if name in metrics if metrics else is_emptied:
+            raise InputError(
+                f"{golden.source} has no samples of {name}, so there is nothing to compare it with. "
+                "Record it again with that metric, or name the others with --metric."
+            )
         return "no golden samples"
     if metrics and name not in metrics:
         return "not asked for"

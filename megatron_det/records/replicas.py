@@ -19,6 +19,10 @@ from megatron_det.records.state import digest_pieces, label, signature
 from megatron_det.text import name_ranks
 
 _LISTED = 3
+_DRIFT = (
+    "They apply the same updates, so this is faulty hardware, or code that changes parameters on some ranks only. "
+    "Resume from a checkpoint from before the last clean check, and replace that device if the same rank drifts again."
+)
 
 
 class ReplicaCheck:
@@ -35,6 +39,8 @@ class ReplicaCheck:
         self.is_due = True
         """Whether the step under way may be one that is checked."""
         self._exchange = exchange
+        self._has_passed = False
+        self._tp_rank = max((shard.of.tp_rank for shard in shards if not shard.of.is_expert), default=0)
         families: dict[Any, list[Shard]] = collections.defaultdict(list)
         for shard in shards:
             kin: tuple[Any, ...] = replica_scope(shard), shard.of.is_expert, shard.sharding
@@ -83,6 +89,7 @@ class ReplicaCheck:
             for name, total in families.items():
                 camps[name].setdefault(total, []).append(rank)
         if not (split := [name for name in camps if len(camps[name]) > 1]):
+            self._has_passed = True
             return
         name = split[0]
         most, *rest = sorted(camps[name].values(), key=len, reverse=True)
@@ -90,7 +97,7 @@ class ReplicaCheck:
         details = None
         if self._exchange.rank in (most[0], others[0]):
             details = [label(shard) for shard in self._families[name]], self._digests[name]
-        reports = self._exchange(details)
+        reports, tp_ranks = zip(*self._exchange((details, self._tp_rank)), strict=True)
         (names, theirs), (_, ours) = reports[most[0]], reports[others[0]]
         pairs = enumerate(zip(theirs, ours, strict=False))
         drifted = list(dict.fromkeys(names[index % len(names)] for index, (a, b) in pairs if a != b))
@@ -101,11 +108,9 @@ class ReplicaCheck:
             found = f"{name_ranks(others)} drifted from {name_ranks(most)} in {listed}."
         else:
             found = f"{name_ranks(others)} and {name_ranks(most)} disagree in {listed}. No majority says which drifted."
-        raise ReplicaDriftError(
-            f"The replicas differ at step {step}: {found} They apply the same updates, so this is faulty hardware, "
-            "or code that changes parameters on some ranks only. Resume from a checkpoint from before the last "
-            "clean check, and replace that device if the same rank drifts again."
-        )
+        is_everywhere = not self._has_passed and len(most) == len(rest[-1])
+        cause = _missing_reduction([most, *rest], tp_ranks, step) if is_everywhere else _DRIFT
+        raise ReplicaDriftError(f"The replicas differ at step {step}: {found} {cause}")
 
     def _before_the_update(self) -> None:
         self._early = {name: self._digest(name) for name in self._gathered if self.is_due}
@@ -115,6 +120,18 @@ class ReplicaCheck:
         counts = read_later(aux_state.step_counters(family))
         digests = digest_pieces([(shard, 0, shard.numel) for shard in family])
         return [digest + int(count or 0) for digest, count in zip(digests, counts(), strict=True)]
+
+
+def _missing_reduction(camps: Sequence[Sequence[int]], tp_ranks: Sequence[int], step: int) -> str:
+    """For replicas that have never agreed, and of which none stands out. Each camp holds the same bits."""
+    places = [{tp_ranks[rank] for rank in camp} for camp in camps]
+    across_tp = len(set().union(*places)) == sum(map(len, places))
+    text = (
+        "They part evenly at the first check, which points at a missing reduction: these gradients are not summed "
+        f"over {'the tensor-parallel ranks' if across_tp else 'these ranks'}. Add that sum to the model, and "
+        "see that the ranks start from the same weights."
+    )
+    return text + " If --check-replicas 1 passes the first steps, suspect the hardware instead." * (step > 1)
 
 
 def _on_any_tp_rank(shard: Shard) -> Shard:

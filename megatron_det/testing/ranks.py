@@ -36,8 +36,9 @@ def run_on_ranks(
     """Call `function(*args)` in `world_size` new processes, and return the results in rank order.
 
     The function must be importable, and its arguments and result must pickle. Each process has the default
-    process group on `backend`. With `backend=None` it has torchrun's variables instead, and initialises the
-    group itself. Megatron is ready to import, on the CPU if there is no GPU.
+    process group on `backend`. "native" and "fixed-order" choose one that suits this machine. With `backend=None`
+    it has torchrun's variables instead, and initialises the group itself.
+    Megatron is ready to import, on the CPU if there is no GPU.
 
     The first failure ends every rank and raises `RankError` with that rank's traceback.
     """
@@ -56,6 +57,8 @@ def _rank_main(function: Callable[..., T], args: tuple[Any, ...], backend: str |
     import torch
 
     faulthandler.dump_traceback_later(0.9 * timeout, file=2)  # where a rank that hangs is stuck
+    if backend == "fixed-order":
+        backend = f"det_{launcher.native_backend()}"
     launcher.join(backend, datetime.timedelta(seconds=timeout))
     torch.set_num_threads(1)
     return function(*args)

@@ -141,7 +141,7 @@ class Runner:
             outcome.lines.append(f"It opts out of bit-exactness with {opt_out}.")
 
         def agree(expected: Metrics, actual: Metrics, *, whole: bool = True) -> bool:
-            digests = [name for name in DIGESTS if name in expected.series and expected.series[name].values]
+            digests = [name for name in DIGESTS if name in expected.series]
             names = case.metrics and [*case.metrics, *digests]
             return outcome.require(
                 compare_golden(expected, actual, metrics=names, approximate=bool(opt_out), whole=whole)

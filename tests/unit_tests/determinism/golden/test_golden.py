@@ -97,8 +97,8 @@ def test_an_unmarked_file_compares_at_five_decimals_and_says_so(tmp_path, compar
 
 def test_an_unmarked_count_has_been_through_float32(tmp_path, compare):
     golden = write_json(tmp_path / "old.json", {"num-zeros": unmarked({1: float(2**29)})})
-    assert compare(golden, {1: {"num-zeros": 2**29 + 3}})[0] == 0
-    assert compare(golden, {1: {"num-zeros": 2**29 + 64}})[0] == 1
+    assert compare(golden, {1: {"num-zeros": 2**29 + 3}}, "--metric", "num-zeros")[0] == 0
+    assert compare(golden, {1: {"num-zeros": 2**29 + 64}}, "--metric", "num-zeros")[0] == 1
 
 
 def test_the_oldest_form_counts_samples_from_zero(tmp_path, compare):
@@ -375,3 +375,21 @@ def test_golden_does_not_import_torch(tmp_path, golden):
     logs = write_events(tmp_path / "logs" / EVENTS, lines()).parent
     code = "import sys; from megatron_det.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "golden", "compare", golden, logs], check=True)
+
+
+@pytest.mark.parametrize("empty", [{}, {"1": "nan"}, None], ids=["no values", "no samples", "no series"])
+def test_a_count_of_zeros_alone_is_no_evidence(golden, compare, empty):
+    document = json.loads(golden.read_text())
+    hollow = {name: {"values": empty} for name in document if empty is not None}
+    write_json(golden, hollow | {"num-zeros": document["num-zeros"]})
+    status, text = compare(golden, changed(3, "lm loss", lambda loss: loss + 1))
+    assert status == 2 and "matches" not in text and "--metric" in text
+    assert compare(golden, lines(), "--metric", "num-zeros")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["lm loss", "state"])
+def test_a_series_that_has_lost_its_samples_is_not_passed_over(golden, compare, name):
+    write_json(golden, json.loads(golden.read_text()) | {name: {"values": {}}})
+    status, text = compare(golden, lines())
+    assert status == 2 and f"has no samples of {name}" in text
+    assert compare(golden, lines(), "--metric", "grad-norm")[0] == 0

@@ -49,7 +49,7 @@ CASES = {
 }
 
 
-def _train(flags, plant, ranks):
+def _train(flags, plant, ranks, clean_steps=1):
     from megatron_det.trainer.trainer import Trainer
 
     trainer = Trainer(
@@ -63,11 +63,12 @@ def _train(flags, plant, ranks):
         router.register_buffer("expert_bias", torch.zeros(2))
     try:
         with Recorder(None, trainer.model, trainer.optimizer, check_replicas=1) as recorder:
-            recorder.step(1, trainer.step())
+            for step in range(clean_steps):
+                recorder.step(step + 1, trainer.step())
             metrics = trainer.step()
             if dist.get_rank() in ranks:
                 plant(trainer)
-            recorder.step(2, metrics)
+            recorder.step(clean_steps + 1, metrics)
     except (InputError, ReplicaDriftError) as error:
         return str(error)
     finally:
@@ -87,6 +88,31 @@ def errors():
 def test_a_drift_is_named_on_every_rank_and_a_clean_step_passes(errors, name):
     (message,) = {each[name] for each in errors}
     if finding := CASES[name][3]:
-        assert "at step 2: " in message and finding in message
+        assert "at step 2: " in message and finding in message and "hardware" in message
     else:
         assert message is None
+
+
+def _train_without_the_sum_of_norms(flags):
+    import importlib
+
+    from megatron_det.compat.patches import Patches
+
+    finalize = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    with Patches() as patches:
+        patches.set(finalize, "_allreduce_non_tensor_model_parallel_grads", lambda *args, **kwargs: None)
+        return _train(f"{TP2} --sequence-parallel {flags}", None, ())
+
+
+def _at_the_first_step():
+    faults = [_train_without_the_sum_of_norms(flags) for flags in ("", SHARDED)]
+    return faults, _train("", weight(NORM), (3,), clean_steps=0)
+
+
+def test_weights_that_part_everywhere_at_the_first_step_point_at_a_missing_reduction():
+    (faults, one_rank), *others = run_on_ranks(_at_the_first_step, 4, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert others == [(faults, one_rank)] * 3
+    for message in faults:
+        assert "at step 1: " in message and "hardware" not in message
+        assert "missing reduction" in message and "tensor-parallel ranks" in message
+    assert "at step 1: rank 3 drifted" in one_rank and "hardware" in one_rank

@@ -10,7 +10,8 @@ from pathlib import Path
 FILES = Path(__file__).parent / "data/1787275"
 
 _SMALL = """--portable-cpu --num-layers 1 --hidden-size 8 --num-attention-heads 2 --ffn-hidden-size 8
-    --make-vocab-size-divisible-by 32 --disable-bias-linear --hidden-dropout 0.1 --global-batch-size 4 --train-iters 4"""
+    --make-vocab-size-divisible-by 32 --disable-bias-linear --hidden-dropout 0.1 --global-batch-size 4
+    --train-iters 4"""
 _TRAINER = f"pretrain {_SMALL} --seq-length 8 --vocab-size 32"
 _SCRIPT = f"run pretrain_script.py {_SMALL} --vocab-size 31 --eval-iters 1 --eval-interval 2"
 _INVARIANT = "--layout-invariant --use-distributed-optimizer"

@@ -148,3 +148,8 @@ def test_a_flag_may_grow_and_not_change(spellings, options, broken):
     old.add_argument("-k", "--kind", choices="ab")
     new.add_argument(*spellings.split(), **options)
     assert broken_flags(interface.describe_parser(old), interface.describe_parser(new)) == broken
+
+
+@pytest.mark.parametrize(("name", "chosen"), [("native", "gloo"), ("fixed-order", "det_gloo")])
+def test_the_backends_that_suit_the_machine(name, chosen):
+    assert testing.run_on_ranks(torch.distributed.get_backend, 2, backend=name) == [chosen] * 2
