@@ -15,7 +15,7 @@ from megatron_det.errors import InputError
 from megatron_det.golden import case_file
 from megatron_det.integrations.flags import add_record_args, count
 from megatron_det.testing import job_verdicts, jobs
-from megatron_det.testing.job_verdicts import GUARANTEES, NOT_CHECKED, Checked
+from megatron_det.testing.job_verdicts import GUARANTEES, NOT_CHECKED, Answer, Checked
 from megatron_det.text import count_of, printable
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Say what each guarantee makes of a job, and what to change, without a GPU and without "
         "starting it. A CASE is a YAML file with MODEL_ARGS, or a folder of cases. FLAGS are the script's and ours. "
         "Without a script they are the built-in trainer's if it has them all, and otherwise Megatron's.",
-        epilog="The exit status is 2 if the guarantee that the flags ask for is refused.",
+        epilog="The exit status is 2 if the guarantee that the flags ask for is not accepted.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
         _print(checked, skipped)
     for message in unusable.values():
         print(printable([f"megatron-det check: {message}"]), file=sys.stderr)
-    return UNUSABLE if unusable or any(one.refused for one in checked) else HOLDS
+    return UNUSABLE if unusable or not all(one.holds for one in checked) else HOLDS
 
 
 def _script_and_cases(paths: list[str]) -> tuple[str | None, list[Path]]:
@@ -83,7 +83,7 @@ def _script_and_cases(paths: list[str]) -> tuple[str | None, list[Path]]:
             cases += [folder / case_file.FILE for folder in case_file.find_cases([path])]
         elif not os.path.isfile(path):
             raise InputError(f"There is no script or case {path}. Check the path.")
-        elif path.endswith((".yaml", ".yml")):
+        elif path.lower().endswith((".yaml", ".yml")):
             cases.append(Path(os.path.abspath(path)))
         elif index == 0:
             script = path
@@ -102,7 +102,7 @@ def _as_json(one: Checked) -> dict[str, Any]:
             guarantee.label: {"accepted": answer.accepted, **dataclasses.asdict(answer)}
             for guarantee, answer in one.answers.items()
         },
-        "notes": list(one.settings.notes),
+        "notes": one.notes,
     }
 
 
@@ -110,12 +110,13 @@ def _describe(one: Checked) -> Iterator[str]:
     settings = one.settings
     ranks = count_of(settings.ranks, "rank") + ("" if one.job.ranks else " (assumed; pass --nproc)")
     yield f"{one.job.case or 'The job'}, read by {settings.read_by}, on {ranks}"
-    yield from (f"  note: {note}" for note in settings.notes)
+    yield from (f"  note: {note}" for note in one.notes)
     for guarantee, answer in one.answers.items():
         asked = " (asked for)" if guarantee == settings.asked else ""
-        yield f"{guarantee.flag}{asked}: {'accepted' if answer.accepted else 'refused'}"
+        yield f"{guarantee.flag}{asked}: {answer.verdict}"
         yield from (f"  change the flags: {text}" for text in answer.flags.refusals)
         yield from (f"  change the environment: {text}" for text in answer.environment.refusals)
+        yield from (f"  not examined: {text}" for text in answer.unexamined if text not in one.notes)
         yield from (f"  warning: {text}" for text in (*answer.flags.warnings, *answer.environment.warnings))
 
 
@@ -127,11 +128,13 @@ def _print(checked: list[Checked], skipped: dict[str, str]) -> None:
     print("Not checked here:", *NOT_CHECKED, sep="\n  ")
     if len(checked) > 1:
         print()
-        answers = {guarantee: [one.answers[guarantee] for one in checked] for guarantee in GUARANTEES}
         print_table(
-            (f"of {len(checked)} cases", "accepted", "their environments aside"),
-            (
-                (guarantee.flag, sum(a.accepted for a in found), sum(not a.flags.refusals for a in found))
-                for guarantee, found in answers.items()
-            ),
+            (f"of {len(checked)} cases", "undecided", "accepted", "their environments aside"),
+            ((each.flag, *_counts([one.answers[each] for one in checked])) for each in GUARANTEES),
         )
+
+
+def _counts(answers: list[Answer]) -> tuple[int, int, int]:
+    verdicts = [answer.verdict for answer in answers]
+    by_flags = sum(not answer.flags.refusals and not answer.unexamined for answer in answers)
+    return verdicts.count("undecided"), verdicts.count("accepted"), by_flags

@@ -13,7 +13,7 @@ from megatron_det.compat.megatron import experts, language_models, parameters, s
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.guarantee import Guarantee
-from megatron_det.invariance import batches, losses
+from megatron_det.invariance import batches, losses, models
 from megatron_det.invariance.norms import Norms
 from megatron_det.invariance.passes import Passes
 from megatron_det.invariance.randomness import Streams
@@ -218,13 +218,11 @@ def _check_chunk(chunk: Any) -> None:
             "Wrap each chunk in it, and pass them as a list."
         )
     root = language_models.roots_of(chunk)[0]
+    models.check_class([kind.__name__ for kind in type(root).__mro__])
     layers = getattr(getattr(root, "decoder", None), "layers", None)
     if (
         not parameters.is_a(root, "LanguageModule")
         or layers is None
         or not all(parameters.is_a(layer, *language_models.LAYERS) for layer in layers)
     ):
-        raise DeterminismError(
-            f"Layout invariance covers language models with one decoder of TransformerLayers, such as GPTModel, "
-            f"and got {type(root).__name__}. Use --deterministic-collectives instead."
-        )
+        raise models.not_covered(type(root).__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import megatron_det
-from megatron_det.compat import probes
+from megatron_det.compat import probes, stack
 from megatron_det.compat.megatron import command_lines, dry_run, scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
@@ -22,6 +22,8 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import attachment, invariant_script, megatron_training
 from megatron_det.integrations.flags import split_flags
 from megatron_det.integrations.settings import RunSettings
+from megatron_det.invariance import models
+from megatron_det.rules.variables import RULES
 from megatron_det.trainer import arguments
 
 BUILT_IN, MEGATRON, NAMES = "the built-in trainer", "Megatron's arguments", "the flags' names"
@@ -38,6 +40,7 @@ class Job:
     case: Path | None = None
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
+    gaps: Sequence[str] = ()
 
     def of_case(self, case: case_file.Case) -> "Job":
         """The job of `case`, with this one's script and ranks, and with this one's flags after its own."""
@@ -45,9 +48,11 @@ class Job:
         variables = {
             name: text for name, text in environment.items() if command_lines.PLACEHOLDER not in text
         }
-        notes = list(case.notes)
+        notes, gaps = list(case.notes), list[str]()
         if unset := [name for name in environment if name not in variables]:
-            notes.append(f"{', '.join(unset)} in ENV_VARS uses a variable that is not set, and was left out.")
+            (gaps if any(rule.name in unset for rule in RULES) else notes).append(
+                f"{', '.join(unset)} in ENV_VARS uses a variable that is not set, and was left out."
+            )
         ranks = variables.get(case_file.RANKS) or os.environ.get(case_file.RANKS)
         flags, argv = _split([word for flag, values in given.items() for word in (flag, *values)])
         return dataclasses.replace(
@@ -58,6 +63,7 @@ class Job:
             case=case.path,
             variables=variables,
             notes=notes,
+            gaps=gaps,
         )
 
     def ranks_for(self, args: argparse.Namespace) -> int:
@@ -83,17 +89,28 @@ class Job:
         return self.ranks or (usual if self.case and usual % fewest == 0 else fewest)
 
 
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """The job with one guarantee's flags."""
+
+    configs: Sequence[object]
+    """The arguments, then the configs that are built from them."""
+    refusals: Sequence[str] = ()
+    """The trainer's own."""
+    gaps: Sequence[str] = ()
+    """What could not be examined for this guarantee."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`under` gives the arguments with a guarantee's flags, and what the trainer itself refuses in them."""
-
     read_by: str
     ranks: int
     asked: Guarantee
-    under: Callable[[Guarantee], tuple[argparse.Namespace, list[str]]]
+    under: Callable[[Guarantee], Launch]
     environments: Sequence[Mapping[str, str]]
     """At the launch, and as the script has left it."""
-    notes: Sequence[str]
+    gaps: Sequence[str]
+    """What could not be examined for any guarantee."""
     parser_defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
 
@@ -129,9 +146,9 @@ def _with(args: argparse.Namespace, flags: argparse.Namespace, guarantee: Guaran
 
 
 def _read_built_in(job: Job, parser: argparse.ArgumentParser) -> Settings:
-    notes = list(job.notes)
-    given = command_lines.parse(parser, job.argv, notes)
-    if len(notes) > len(job.notes) and not any(command_lines.PLACEHOLDER in word for word in job.argv):
+    gaps = list(job.gaps)
+    given = command_lines.parse(parser, job.argv, gaps)
+    if len(gaps) > len(job.gaps) and not any(command_lines.PLACEHOLDER in word for word in job.argv):
         with _as_a_rank(job):  # a choice that only Megatron has
             return _read_megatron(job)
     arguments.settle_implementation(given, engine_usable=True)
@@ -139,21 +156,28 @@ def _read_built_in(job: Job, parser: argparse.ArgumentParser) -> Settings:
     with contextlib.suppress(DeterminismError):
         arguments.complete(_with(given, job.flags, asked), ranks)
 
-    def under(guarantee: Guarantee) -> tuple[argparse.Namespace, list[str]]:
+    def under(guarantee: Guarantee) -> Launch:
+        from megatron_det.trainer import model
+
         args = _with(given, job.flags, guarantee)
         try:
-            return arguments.complete(args, ranks), []
+            args = arguments.complete(args, ranks)
+            with _as_a_rank(job), Patches() as patches:
+                stack.prepare()
+                dry_run.answer_for_a_node(patches)
+                return Launch([args, model.transformer_config(args)])
         except InputError as error:
-            return args, [str(error)]
+            return Launch([args], [str(error)])
 
     environments = [{**os.environ, **job.variables}]
     return Settings(
-        read_by=BUILT_IN, ranks=ranks, asked=asked, under=under, environments=environments, notes=notes
+        read_by=BUILT_IN, ranks=ranks, asked=asked, under=under, environments=environments, gaps=gaps
     )
 
 
 def _read_megatron(job: Job) -> Settings:
-    notes, flags, asked = list(job.notes), job.flags, Guarantee.NONE
+    gaps, flags, asked = list(job.gaps), job.flags, Guarantee.NONE
+    handover = None
     environments = [dict(os.environ)]
     args = parsed = argparse.Namespace()
 
@@ -168,31 +192,35 @@ def _read_megatron(job: Job) -> Settings:
         parsed = argparse.Namespace(**vars(args))
         environments.append(dict(os.environ))
         call()
+        vars(args).update(vars(flags), deterministic_mode=True)  # the configs are built under a guarantee
 
     if job.script or dry_run.has_training():
         read_by = job.script or MEGATRON
         with Patches() as patches:
             for module in (megatron_det, attachment):  # a script may attach by itself
                 patches.set(module, "attach", attach)
-            dry_run.run(job.script, job.argv, validate, notes)
+            handover = dry_run.run(job.script, job.argv, validate, gaps)
     else:
         read_by = NAMES
         settings = command_lines.DEFAULTS | command_lines.by_name(command_lines.by_flag(job.argv))
         validate(lambda: None, {"args": argparse.Namespace(**settings)})
-        notes.append(
+        gaps.append(
             f"megatron-core {probes.megatron_version()} has no megatron.training, so no flag was validated and no "
             "value derived. Put a Megatron-LM checkout on PYTHONPATH, or install megatron-core 0.21 or later."
         )
 
-    def under(guarantee: Guarantee) -> tuple[argparse.Namespace, list[str]]:
+    def under(guarantee: Guarantee) -> Launch:
         complete = _with(args, flags, guarantee)
+        configs = [complete, *(handover.configs if handover else ())]
+        if guarantee < Guarantee.LAYOUT:
+            return Launch(configs)
         try:
-            if guarantee == Guarantee.LAYOUT:
-                invariant_script.check_parsed(parsed)
-                invariant_script.check_validated(complete, parsed)
+            models.check_class(handover.model if handover else ())
+            invariant_script.check_parsed(parsed)
+            invariant_script.check_validated(complete, parsed)
         except DeterminismError as error:
-            return complete, list(error.violations)
-        return complete, []
+            return Launch(configs, error.violations)
+        return Launch(configs, gaps=_unknown_model(handover.model, args, job.script) if handover else ())
 
     return Settings(
         read_by=read_by,
@@ -200,9 +228,22 @@ def _read_megatron(job: Job) -> Settings:
         asked=max(asked, Guarantee.of(flags)),
         under=under,
         environments=environments,
-        notes=list(dict.fromkeys(notes)),
+        gaps=list(dict.fromkeys(gaps)),
         parser_defaults={} if read_by == NAMES else scripts.argument_defaults(),
     )
+
+
+def _unknown_model(names: Sequence[str], args: argparse.Namespace, script: str | None) -> list[str]:
+    """`run` looks at the layers of the built model, which are known beforehand only for Megatron's own."""
+    if not names and not script:
+        return ["These flags are not those of a GPT script, so the model is not known. Give the script too."]
+    has_own_layers = names[:1] == ["GPTModel"] and getattr(args, "spec", None)
+    if names and names[0] in models.COVERED and not has_own_layers:
+        return []
+    what = "the layers of --spec are" if has_own_layers else f"{names[0] if names else 'the model'} is"
+    return [
+        f"Whether {what} covered shows only when the model is built. Run `megatron-det verify` on a small one."
+    ]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from megatron_det.errors import InputError
 
 PLACEHOLDER = "${"
 
+_WORDS = {"true": True, "false": False, "null": None}
+
 # The flags that a rule reads, and that Megatron stores under another name than their own.
 _STORED_AS = {
     "use_nccl_ub": "nccl_ub",
@@ -52,22 +54,27 @@ def by_name(groups: Sequence[Sequence[str]]) -> dict[str, Any]:
     for flag, *words in groups:
         name = flag.removeprefix("--").replace("-", "_")
         values = [_value(word) for word in words]
-        if not values and name.startswith(("no_", "disable_")):
-            settings |= {name.partition("_")[2]: False, name: True}  # Megatron stores some as written
+        if all(isinstance(value, bool) for value in values) and name.startswith(("no_", "disable_")):
+            is_set = values != [False]
+            settings |= {name.partition("_")[2]: not is_set, name: is_set}  # Megatron stores some as written
         elif not (name.endswith("_size") and PLACEHOLDER in "".join(words)):
             settings[_STORED_AS.get(name, name)] = values[0] if len(values) == 1 else values or True
     return settings
 
 
 def _value(word: str) -> Any:
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
     return ast.literal_eval(word) if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d*)?", word) else word
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str], notes: list[str]) -> argparse.Namespace:
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str], notes: list[str], *, skip_unknown: bool = False
+) -> argparse.Namespace:
     """`parser.parse_args`, which adds to `notes` where a flag or a choice is unknown, or a value is a placeholder."""
     actions = parser._option_string_actions
     groups = by_flag(argv)
-    unknown = [group for group in groups if group[0] not in actions]
+    unknown = [group for group in groups if group[0] not in actions and not skip_unknown]
     if unknown:
         names = ", ".join(dict.fromkeys(group[0] for group in unknown))
         notes.append(f"The parser here has no {names}. Each was judged by its name alone.")

@@ -16,6 +16,7 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.rules import fields
 from megatron_det.rules.features import FEATURES
 from megatron_det.rules.traps import TRAPS
+from megatron_det.testing import jobs
 from megatron_det.trainer import arguments
 
 from .test_examples import HAS_TRAINING, SCRIPT, needs_training
@@ -45,7 +46,23 @@ def check(command):
 
 
 def accepted(job):
-    return [answer["accepted"] for answer in job["guarantees"].values()]
+    """Without megatron.training nothing validates the flags, so the best is a verdict with no refusal."""
+    answers = job["guarantees"].values()
+    if job["read_by"] != jobs.NAMES:
+        return [answer["accepted"] for answer in answers]
+    assert not any(answer["accepted"] for answer in answers)
+    return [verdict == "undecided" for verdict in verdicts(job)]
+
+
+def verdicts(job):
+    return [
+        "refused"
+        if each["flags"]["refusals"] or each["environment"]["refusals"]
+        else "accepted"
+        if each["accepted"]
+        else "undecided"
+        for each in job["guarantees"].values()
+    ]
 
 
 def refusals(job, part="flags"):
@@ -73,6 +90,7 @@ def test_the_status_follows_the_guarantee_that_is_asked_for(command, asked, stat
         "--tensor-model-parallel-size",
         2,
         "--sequence-parallel",
+        "--disable-bias-linear",
         *asked,
     )
     assert found == status
@@ -84,35 +102,35 @@ def test_the_status_follows_the_guarantee_that_is_asked_for(command, asked, stat
 @pytest.mark.parametrize(("nproc", "layout"), [(4, True), (3, False)])
 def test_the_ranks_must_share_the_batch(check, nproc, layout):
     _, report = check(*MODEL, *BATCH, "--nproc", nproc)
-    assert accepted(report["jobs"][0]) == [True, True, layout]
+    assert accepted(report["jobs"][0]) == [layout or not HAS_TRAINING] * 2 + [layout]
     assert layout or "sizes that work: 1, 2, 4, 8" in refusals(report["jobs"][0])
 
 
 def test_a_verdict_is_for_a_node_with_transformer_engine_and_leaves_no_trace(check, tmp_path):
     before = dict(os.environ), list(sys.argv), determinism.guarantee_in_force()
     paths = ["--save", "saves", "--load", "absent", "--data-path", "absent", "--run-dir", "record"]
-    more = ["--save-interval", 1, "--async-save", "--use-checkpoint-args", "--deterministic-mode"]
+    more = ["--save-interval", 1, "--tensorboard-dir", "logs", "--deterministic-mode"]
     status, report = check(*MODEL, *paths, *more, "--num-experts", 2, "--moe-grouped-gemm", "--qk-clip")
     job = report["jobs"][0]
-    assert (status, accepted(job)) == (0, [True, True, False])
+    assert (status, accepted(job)) == (0 if HAS_TRAINING else 2, [True, True, False])
     assert "Pass --global-batch-size" in refusals(job)
     assert not any("validation stops" in note for note in job["notes"])
     assert (dict(os.environ), sys.argv, determinism.guarantee_in_force()) == before
     assert not list(tmp_path.iterdir())
 
 
-def test_a_job_that_megatron_rejects_still_gets_its_verdict(check):
+def test_a_job_that_megatron_rejects_still_gets_its_refusals(check):
     _, report = check(
         *MODEL, *BATCH, "--fp16", "--bf16", "--from-the-future", "--moe-megakernel-backend", "x"
     )
     job = report["jobs"][0]
-    assert accepted(job) == [True, False, False]
+    assert verdicts(job) == ["undecided", "refused", "refused"]
     expected = ["--from-the-future", "validation stops"] if HAS_TRAINING else ["has no megatron.training"]
     assert all(text in " ".join(job["notes"]) for text in expected)
 
 
 def test_each_case_of_a_folder_has_its_own_environment(check, command, tmp_path):
-    flags = [*MODEL, *BATCH, "--data-path", "${DATA_PATH}/text", "--seed", "${UNSET_SEED}"]
+    flags = [*MODEL, *BATCH, "--data-path", "${DATA_PATH}/text"]
     runner = "TEST_TYPE: release\nBEFORE_SCRIPT: touch ran\n"
     write_case(
         tmp_path / "a", flags, runner + "ENV_VARS:\n  NVTE_ALLOW_NONDETERMINISTIC_ALGO: 1\n  GPUS_PER_NODE: 2"
@@ -128,7 +146,8 @@ def test_each_case_of_a_folder_has_its_own_environment(check, command, tmp_path)
     assert not (tmp_path / "ran").exists()
 
     status, printed = command("check", tmp_path, "--layout-invariant")
-    assert (status, printed.splitlines()[-1].split()) == (2, ["--layout-invariant", "1", "2"])
+    counts = ["0", "1", "2"] if HAS_TRAINING else ["1", "0", "0"]
+    assert (status, printed.splitlines()[-1].split()) == (2, ["--layout-invariant", *counts])
 
     (tmp_path / "broken.yaml").write_text("MODEL_ARGS: [")
     status, report = check(tmp_path / "broken.yaml", tmp_path / "b")
@@ -156,10 +175,7 @@ def test_unusable_input_gets_its_cause(command, words, cause):
 @needs_training
 def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
     status, report = check("--layout-invariant", SCRIPT, "--nproc", 4)
-    assert (
-        status,
-        accepted(report["jobs"][0]),
-    ) == (2, [True, True, False])
+    assert (status, verdicts(report["jobs"][0])) == (2, ["undecided", "undecided", "refused"])
     assert "cannot share 6" in refusals(report["jobs"][0])
 
     (tmp_path / "own.py").write_text(
@@ -172,7 +188,9 @@ def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
         "parse_and_validate_args(more)\n"
         "open('trained', 'w')\n"
     )
-    assert check("own.py", *MODEL, *BATCH)[0] == 0
+    status, report = check("own.py", *MODEL, *BATCH)
+    assert (status, verdicts(report["jobs"][0])) == (2, ["undecided"] * 3)
+    assert "own.py writes trained before pretrain" in report["jobs"][0]["notes"][0]
     status, report = check("own.py", *MODEL, *BATCH, "--fast")
     assert (status, report["jobs"][0]["asked"]) == (2, Guarantee.COLLECTIVES.label)
     assert "cuda_graph_impl=local" in refusals(report["jobs"][0])  # derived by validate_args
@@ -221,6 +239,63 @@ def test_a_flag_read_by_its_name_sets_what_megatrons_parser_sets():
     }
     assert not misread, "add them to command_lines._STORED_AS"
     assert {name: parser.get_default(name) for name in command_lines.DEFAULTS} == command_lines.DEFAULTS
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--use-dynamic-batch-size",
+        "--fp16 --bf16",
+        "--use-checkpoint-args --load absent",
+        "--seed ${UNSET_SEED}",
+        "--num-attention-heads 3 --kv-channels 8 --tensor-model-parallel-size 2",  # only the config objects
+    ],
+)
+def test_what_was_not_examined_is_not_accepted(check, flags):
+    status, report = check(*MODEL, *BATCH, *flags.split(), "--deterministic-mode")
+    (job,) = report["jobs"]
+    assert (status, verdicts(job)) == (2, ["undecided"] * 3)
+    assert all(answer["unexamined"] for answer in job["guarantees"].values())
+
+
+def test_the_built_in_trainers_config_is_examined(check):
+    assert check("--num-experts", 2, "--deterministic-mode")[0] == 0
+    _, report = check("--num-experts", 2, "--tensor-model-parallel-size", 2, "--sequence-parallel")
+    assert verdicts(report["jobs"][0]) == ["refused"] * 3 and "Bias" in refusals(report["jobs"][0])
+
+
+@needs_training
+@pytest.mark.parametrize("flags", ["--bert-no-binary-head", "--vocab-file v.txt", "--img-h 8", "--spec a b"])
+def test_flags_alone_do_not_vouch_for_another_model(check, flags):
+    _, report = check(*MODEL, *BATCH, *flags.split())
+    assert verdicts(report["jobs"][0]) == ["accepted", "accepted", "undecided"]
+
+
+@pytest.mark.parametrize(
+    ("value", "verdict"), [("false", "undecided"), ("False", "undecided"), ("true", "refused")]
+)
+def test_a_flag_that_is_read_by_its_name_can_be_false(check, value, verdict):
+    _, report = check(*MODEL, *BATCH, "--cross_entropy_loss_fusion", value)
+    assert verdicts(report["jobs"][0]) == [verdict] * 3
+    is_set = value == "true"
+    assert command_lines.by_name([["--no-fusion", value]]) == {"fusion": not is_set, "no_fusion": is_set}
+
+
+def test_a_login_node_judges_for_a_gpu(check, monkeypatch):
+    def answer(*flags):
+        return check(*flags)[1]["jobs"][0]["guarantees"]["deterministic-mode"]
+
+    assert "The real kernels" in " ".join(answer("--bf16")["flags"]["warnings"])
+    assert "The real kernels" not in " ".join(answer("--portable-cpu")["flags"]["warnings"])
+    monkeypatch.setenv("NCCL_ALGO", "Ring,NVLS")
+    assert "Hopper" in " ".join(answer("--bf16")["environment"]["refusals"])
+
+
+@pytest.mark.parametrize("name", ["case.YAML", "case.Yml"])
+def test_a_case_is_known_by_its_ending_in_any_case(check, tmp_path, name):
+    (tmp_path / name).write_text("MODEL_ARGS:\n  --num-layers: 2\n")
+    status, report = check(name)
+    assert (status, report["jobs"][0]["case"]) == (0, str(tmp_path / name))
 
 
 _WORDS = [

@@ -13,9 +13,12 @@ from megatron_det.launch import processes
 
 
 @contextlib.contextmanager
-def started():
-    """Yields `call(folder, function, *args)`, which returns the exit status and all that was printed."""
-    env = {**os.environ, **portable_cpu.VARIABLES, "PYTHONPATH": os.pathsep.join(sys.path)}
+def started(*paths):
+    """Yields `call(folder, function, *args)`, which returns the exit status and all that was printed.
+
+    `paths` come first on the import path.
+    """
+    env = {**os.environ, **portable_cpu.VARIABLES, "PYTHONPATH": os.pathsep.join([*paths, *sys.path])}
     with processes.started(processes.FRESH, [env]) as (server,):
         yield lambda folder, function, *args: server.call(_in_a_fork, folder, function, args)
 
