@@ -12,6 +12,8 @@ import torch
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
 
+_ALIGNMENT = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
@@ -40,6 +42,27 @@ def reduces_in_two_stages(chunk: Any) -> bool:
     """Within each instance of the distributed optimizer, and then between them."""
     names = "num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"
     return any((getattr(chunk.ddp_config, name, None) or 1) > 1 for name in names)
+
+
+def align_gradients(chunk: Any) -> None:
+    """Start each `main_grad` at a multiple of 64 elements, as DDP does for the distributed optimizer.
+
+    cuBLASLt picks a fused layer's kernel by that alignment, which otherwise follows the stage's other parameters.
+    """
+    for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+        if chunk.ddp_config.use_distributed_optimizer or not any(
+            parameter.main_grad.storage_offset() % _ALIGNMENT for parameter in buffer.params
+        ):
+            continue
+        sizes = [[p.numel() + -p.numel() % _ALIGNMENT for p in each.params_list] for each in buffer.buckets]
+        buffer.grad_data = buffer.grad_data.new_zeros(sum(map(sum, sizes)))
+        parts = buffer.grad_data.split(list(map(sum, sizes)))
+        for bucket, part, padded in zip(buffer.buckets, parts, sizes, strict=True):
+            bucket.grad_data = part
+            for parameter, place in zip(bucket.params_list, part.split(padded), strict=True):
+                parameter.main_grad = (
+                    place[: parameter.numel()].view(parameter.shape).copy_(parameter.main_grad)
+                )
 
 
 def take_buckets(group: Any, patches: Patches, *, as_integers: bool) -> list[Bucket]:

@@ -32,20 +32,29 @@ class Threads:
     def is_inside(self) -> bool:
         return hasattr(self._own, "index")
 
-    def meet(self, key: object, value: Any, combine: Callable[[Sequence[Any]], Any]) -> Any:
+    def meet(self, key: object, value: Any, combine: Callable[[Sequence[Any]], torch.Tensor]) -> torch.Tensor:
         """Wait until every thread has come with this `key`, and return `combine` of their values."""
+        # `combine` runs on the caller's stream. Shared experts, for one, come here on a stream of their own.
+        shared = self._own.stream
+        is_aside = shared is not None and torch.cuda.current_stream() != shared
+        if is_aside:
+            shared.wait_stream(torch.cuda.current_stream())
         self._requests.put((key, value, combine))
         if (answer := self._answers[self._own.index].get()) is _ABANDONED:
             raise DeterminismError("Another shard of this rank has failed.")
+        if is_aside:
+            torch.cuda.current_stream().wait_stream(shared)
+            answer.record_stream(torch.cuda.current_stream())
         return answer
 
     def run(self, work: Callable[[int], Any]) -> list[Any]:
         """`work(index)` for each thread, with the caller's gradient mode, autocast and stream."""
-        settings, indices = _settings_of_this_thread(), range(len(self._workers))
+        stream = torch.cuda.current_stream() if torch.cuda.is_available() else None
+        settings, indices = _settings_of_this_thread(stream), range(len(self._workers))
         futures: dict[int, Future[Any]] = {}
 
         def main(index: int) -> Any:
-            self._own.index = index
+            self._own.index, self._own.stream = index, stream
             with settings():
                 return work(index)
 
@@ -84,9 +93,8 @@ class Threads:
             raise
 
 
-def _settings_of_this_thread() -> Callable[[], contextlib.ExitStack]:
+def _settings_of_this_thread(stream: Any) -> Callable[[], contextlib.ExitStack]:
     grad = torch.is_grad_enabled()
-    stream = torch.cuda.current_stream() if torch.cuda.is_available() else None
     device = "cpu" if stream is None else "cuda"
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

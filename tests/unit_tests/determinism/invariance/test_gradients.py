@@ -151,6 +151,19 @@ def are_ordinary_again_after_detach():
     assert detached == Trainer(arguments("--deterministic-collectives --num-layers 2 --clip-grad 0")).step()
 
 
+def are_aligned_alike_with_any_optimizer():
+    """cuBLASLt picks a fused layer's kernel by the alignment of `main_grad`."""
+    found = []
+    for flags in ("", "--overlap-grad-reduce", SHARDED):
+        built = trainer(f"--ffn-hidden-size 37 {flags}")
+        assert not any(parameter.main_grad.storage_offset() % 64 for parameter in built.model[0].parameters())
+        built.step(), built.step()
+        found.append(gradients(built))
+        built.close()
+    assert any(gradient.numel() % 64 for gradient in found[0])
+    assert all(all(map(torch.equal, found[0], other)) for other in found[1:])
+
+
 @pytest.mark.parametrize(
     ("check", "ranks"),
     [
@@ -163,6 +176,7 @@ def are_ordinary_again_after_detach():
         (refuse_a_write_outside_the_backward_pass, 1),
         (refuse_the_last_steps_gradients, 1),
         (are_ordinary_again_after_detach, 1),
+        (are_aligned_alike_with_any_optimizer, 1),
     ],
 )
 def test_gradients(check, ranks):
