@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from megatron_det.compat import started
-from megatron_det.compat.megatron import autotune
+from megatron_det.compat import stack, started
+from megatron_det.compat.megatron import autotune, expert_sums
+from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules import agreement
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _enabled = Guarantee.NONE
+_patches = Patches()
 _unknown_fields: set[str] = set()  # those that have had their warning
 
 
@@ -41,6 +43,8 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     import torch
     import torch.utils.deterministic
 
+    from megatron_det.compat.torch import compiled
+
     configs = [config for config in (args, *more_configs) if config is not None]
     report = check(*configs)
     if _is_distributed():
@@ -56,12 +60,15 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     for config in filter(_needs_flag, configs):
         config.deterministic_mode = True
     torch.use_deterministic_algorithms(True)
+    compiled.deterministic_on_every_thread()
     # Filling every torch.empty costs a kernel launch, and changes no bit of a correct program.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     autotune.pin_triton_kernels()
+    if stack.gpu_in_use():  # The CPU layer compiles none of Megatron's functions.
+        expert_sums.run_eagerly(_patches)
     _enabled = report.guarantee
 
 
@@ -104,7 +111,7 @@ def check(
     findings = [
         *check_environment(env, guarantee),
         *check_features(configs, guarantee, gpu=gpu),
-        *check_traps(configs, guarantee, env, gpu=gpu),
+        *check_traps(configs, guarantee, env),
         *check_fields(configs, parser_defaults or {}),
         *filter(None, map(_cannot_take_flag, configs)),
     ]

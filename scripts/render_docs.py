@@ -69,7 +69,7 @@ def traps() -> str:
             [
                 sentence_case(row.name),
                 code(row.when.names),
-                code([row.since.flag]) + ", on a GPU" * row.only_on_gpu,
+                code([row.since.flag]),
                 row.reason,
                 flags_as_code(row.fix),
             ]

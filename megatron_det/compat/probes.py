@@ -119,12 +119,6 @@ def engine_refuses_pickles() -> bool:
     return _package_file("transformer_engine", "pytorch/_extra_state.py") is not None
 
 
-def megatron_requantises_on_load() -> bool:
-    """Whether a resume derives quantised weights from the optimizer's main weights, as it does from 0.21."""
-    source = _package_file("megatron.core", "optimizer/distrib_optimizer.py")
-    return source is not None and b"def quantize_and_sync_model_params_from_main" in source.read_bytes()
-
-
 @functools.cache
 def torch_is_rocm() -> bool:
     source = _package_file("torch", "version.py")

@@ -37,6 +37,7 @@ class MegatronTraining:
     """Each method is a hook around the function of that name in `megatron.training`."""
 
     def __init__(self, flags: argparse.Namespace, program: "Program", patches: Patches) -> None:
+        from megatron_det.compat.megatron import script_faults
         from megatron_det.integrations.script_resume import ScriptResume
 
         self.flags, self.settings, self.program = flags, RunSettings.of(flags), program
@@ -48,6 +49,7 @@ class MegatronTraining:
         for name in ("validate_args", "load_checkpoint", "train", "training_log"):
             scripts.hook(patches, name, getattr(self, name))
         ScriptOutputs().install(patches)
+        script_faults.install(patches)
         self.evaluations.install(patches)
         if self.settings.guarantee == Guarantee.LAYOUT:
             InvariantScript().install(patches)

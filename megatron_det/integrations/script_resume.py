@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import hyperparameters, random_state, scripts
+from megatron_det.compat.megatron import adam_state, hyperparameters, random_state, scales, scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
@@ -26,7 +26,7 @@ from megatron_det.records.exchange import Exchange
 from megatron_det.rules import fields, resumes
 
 _Call = Callable[[], Any]
-_STREAMS = "megatron_det_rng"
+_STREAMS, _SCALES = "megatron_det_rng", "megatron_det_scales"
 
 
 class ScriptResume:
@@ -69,7 +69,9 @@ class ScriptResume:
         found = hyperparameters.in_use(given["opt_param_scheduler"])
         self._taken = {name: value for name, value in found.items() if value != asked.get(name, value)}
         self._step = 0 if self._args.finetune else result[0]
+        adam_state.forget_if_unused(given["optimizer"])
         if self._step and Guarantee.of(self._args) and not self._args.no_load_optim:
+            self._restore_scales(given["ddp_model"], given["optimizer"])
             self._loaded = resume.digests(given["ddp_model"], given["optimizer"])
         return result
 
@@ -80,14 +82,11 @@ class ScriptResume:
             entries["derived"] |= data_identity.of_dataset(self._dataset, vars(args))
         if not self._step:
             return args
-        moved = getattr(args, "override_ckpt_iteration", None) is not None
-        step = getattr(args, "ckpt_step", None) if moved else self._step
-        folders = checkpoint_folder.of_a_script(args, args.load, step)
-        then = checkpoint_metadata.read(folders[0]) if folders else None
-        if then is not None:
-            self._restore_streams(folders[0], then, args)
+        if (source := self._source()) is not None:
+            folder, then = source
+            self._restore_streams(folder, then, args)
             reasons = list(self._left_behind(then, args))
-            resume.check(folders[0], then, args, loaded=self._loaded, reasons=reasons, **entries)
+            resume.check(folder, then, args, loaded=self._loaded, reasons=reasons, **entries)
         elif Guarantee.of(args) and dist.get_rank() == 0:
             absent = f"the checkpoint of step {self._step} has no {checkpoint_metadata.FILE}"
             resume.warn("Nothing shows that this resume is exact", [absent])
@@ -97,6 +96,7 @@ class ScriptResume:
 
     def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
         result = call()
+        adam_state.forget_if_unused(given["optimizer"])
         if not Guarantee.of(self._args):
             return result
         args, entries = self._at_start or self._describe(given["opt_param_scheduler"])
@@ -106,14 +106,29 @@ class ScriptResume:
             entries |= resume.digests(given["model"], given["optimizer"])
         # The ranks of a layout-invariant run keep nothing in their streams from step to step.
         entries["random_streams"] = Guarantee.of(args) < Guarantee.LAYOUT and not args.no_save_rng
+        own_scales = scales.find(given["model"], given["optimizer"])
+        entries["scales"] = any(Exchange()(bool(own_scales)))
         mine = checkpoint_folder.of_a_script(args, given.get("save") or self._args.save, given["iteration"])
         folders = [Path(folder) for folder in Exchange()(list(map(str, mine)) * (dist.get_rank() == 0))[0]]
         for folder in folders:
             if entries["random_streams"]:
-                _on_every_rank(_save_streams, folder)
+                # Megatron keeps one data-parallel rank's streams for all: torch_dist before 0.21, and the other
+                # formats in every version. Ranks differ at least in the expert-parallel stream.
+                _save_own(folder / _STREAMS, random_state.as_data())
+            if entries["scales"]:
+                _save_own(folder / _SCALES, own_scales)
             if dist.get_rank() == 0:
                 checkpoint_metadata.write(folder, args, **entries)
         return result
+
+    def _source(self) -> tuple[Path, dict[str, Any]] | None:
+        """The checkpoint that was loaded, and our metadata, if it has any."""
+        args = self._args
+        moved = getattr(args, "override_ckpt_iteration", None) is not None
+        step = getattr(args, "ckpt_step", None) if moved else self._step
+        folders = checkpoint_folder.of_a_script(args, args.load, step)
+        then = checkpoint_metadata.read(folders[0]) if folders else None
+        return None if then is None else (folders[0], then)
 
     def _describe(self, schedule: Any) -> tuple[argparse.Namespace, dict[str, Any]]:
         values = dict(vars(self._args))
@@ -153,11 +168,18 @@ class ScriptResume:
 
     def _restore_streams(self, folder: Path, then: dict[str, Any], args: Any) -> None:
         """Now and not at the load, since what the script drew in between, it drew before step 1 the first time."""
-        now = checkpoint_metadata.settings(args)
-        in_place = all(then["settings"].get(name) == now.get(name) for name in resumes.RANK_PLACEMENT)
         same_device = ("gpu" in then["platform"]) == stack.gpu_in_use()
-        if then.get("random_streams") and in_place and same_device and not args.no_load_rng:
-            _on_every_rank(_load_streams, folder)
+        if then.get("random_streams") and _in_place(then, args) and same_device and not args.no_load_rng:
+            random_state.from_data(_load_own(folder / _STREAMS, "--no-load-rng"))
+
+    def _restore_scales(self, model: Any, optimizer: Any) -> None:
+        if (source := self._source()) and source[1].get("scales") and _in_place(source[1], self._args):
+            scales.restore(model, optimizer, _load_own(source[0] / _SCALES, "--no-load-optim"))
+
+
+def _in_place(then: dict[str, Any], args: Any) -> bool:
+    now = checkpoint_metadata.settings(args)
+    return all(then["settings"].get(name) == now.get(name) for name in resumes.RANK_PLACEMENT)
 
 
 def _contents(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
@@ -169,32 +191,31 @@ def _contents(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]
     }
 
 
-def _save_streams(path: Path) -> str | None:
-    """Megatron keeps one data-parallel rank's streams for all: torch_dist before 0.21, and the other formats in
-    every version. Ranks differ at least in the expert-parallel stream.
-    """
+def _save_own(folder: Path, data: object) -> None:
+    """Every rank writes a file of its own."""
+    path, problem = folder / f"rank-{dist.get_rank()}.pt", None
     try:
-        path.parent.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
         with open(path, "wb") as file:
-            torch.save(random_state.as_data(), file)
+            torch.save(data, file)
     except (OSError, RuntimeError) as error:
-        return f"cannot write {path}: {error}. Check the folder's permissions and free space."
-    return None
+        problem = f"cannot write {path}: {error}. Check the folder's permissions and free space."
+    _raise_on_every_rank(problem)
 
 
-def _load_streams(path: Path) -> str | None:
+def _load_own(folder: Path, way_out: str) -> Any:
+    path, data, problem = folder / f"rank-{dist.get_rank()}.pt", None, None
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip():
                 raise ValueError
-        random_state.from_data(torch.load(path, weights_only=True))
+        data = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:
-        return f"{path} is missing or corrupt. Resume from an earlier checkpoint, or pass --no-load-rng."
-    return None
+        problem = f"{path} is missing or corrupt. Resume from an earlier checkpoint, or pass {way_out}."
+    _raise_on_every_rank(problem)
+    return data
 
 
-def _on_every_rank(work: Callable[[Path], str | None], folder: Path) -> None:
-    """`work` takes this rank's file, and returns what went wrong."""
-    problems = Exchange()(work(folder / _STREAMS / f"rank-{dist.get_rank()}.pt"))
-    if problem := next(filter(None, problems), None):
+def _raise_on_every_rank(mine: str | None) -> None:
+    if problem := next(filter(None, Exchange()(mine)), None):
         raise InputError(problem)

@@ -156,6 +156,10 @@ FEATURES = (
     Feature("fill-in-the-middle data", on("fim_data"), (_R, _R, _R),
             "Each process draws from a stream that no checkpoint holds, so a resume gets other samples.",
             "Remove --fim-data, and rearrange the documents when you preprocess them."),
+    Feature("rollouts that overlap training", on("rl_partial_rollouts") & on("perform_rl_step"), (_R, _R, _R),
+            "Timing decides which weights generate a token.", "Remove --rl-partial-rollouts."),
+    Feature("ignored distillation errors", on("logits_load_ignore_errors"), (_R, _R, _R),
+            "A failed read changes the loss, and the run goes on.", "Remove --logits-load-ignore-errors."),
 
     # Sums that do not pass through the process group, or that Python does not see.
     Feature("CUDA graphs",

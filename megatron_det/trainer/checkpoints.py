@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import checkpoints, hyperparameters
+from megatron_det.compat.megatron import adam_state, checkpoints, hyperparameters
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
 from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, data_identity, resume
@@ -118,6 +118,7 @@ def save(trainer: Trainer) -> None:
     try:
         on_rank_zero(begin, what)
         on_every_rank(lambda: checkpoints.save(_state(trainer, is_loading=False), draft), what)
+        adam_state.forget_if_unused(trainer.optimizer)
         files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft), what))
         on_rank_zero(publish, what)
     except InputError:
@@ -162,6 +163,7 @@ def load(trainer: Trainer, directory: Path) -> None:
     for index, chunk in enumerate(trainer.model):
         chunk.module.load_state_dict(state[f"model{index}"])
     trainer.optimizer.load_state_dict(optimizer_state)
+    adam_state.forget_if_unused(trainer.optimizer)
     trainer.iteration, trainer.consumed_samples = metadata["step"], metadata["consumed_samples"]
     trainer.schedule.step(increment=trainer.iteration)
     loaded = resume.digests(trainer.model, trainer.optimizer)

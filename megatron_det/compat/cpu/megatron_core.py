@@ -52,6 +52,7 @@ def install(patches: Patches) -> None:
     _share_one_generator(patches)
     _split_sizes_as_arrays(patches)
     _scale_fsdp_gradients_first(patches)
+    _tell_offloaded_parameters_apart(patches)
 
 
 def _share_one_generator(patches: Patches) -> None:
@@ -89,6 +90,37 @@ def _scale_fsdp_gradients_first(patches: Patches) -> None:
         return op
 
     patches.set(buffers, "gradient_reduce_preprocessing", scale_first_on_gloo)
+
+
+class _OnTheDevice(torch.overrides.TorchFunctionMode):
+    """`is_cuda` is true of every tensor but those that come from a call to `cpu`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_host: dict[int, object] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_on_host = bool(args) and id(args[0]) in self._on_host
+        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return not is_on_host
+        result = func(*args, **kwargs or {})
+        if is_on_host or func is torch.Tensor.cpu:
+            self._on_host[id(result)] = result
+        return result
+
+
+def _tell_offloaded_parameters_apart(patches: Patches) -> None:
+    """`--optimizer-cpu-offload` makes host copies of what is on a GPU, and then needs one of all that is not."""
+    from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer
+
+    split = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    @functools.wraps(split)
+    def as_on_a_gpu(*args: Any, **kwargs: Any) -> Any:
+        with _OnTheDevice():
+            return split(*args, **kwargs)
+
+    patches.set(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups", as_on_a_gpu)
 
 
 def pretend_a_gpu(patches: Patches) -> None:

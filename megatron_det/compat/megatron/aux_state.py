@@ -27,11 +27,11 @@ def extra_state_reader(module: nn.Module) -> Callable[[], Any] | None:
     if method is nn.Module.get_extra_state:
         return None
     if method.__module__.startswith("transformer_engine."):
-        return functools.partial(_delayed_scaling, vars(module))
+        return functools.partial(delayed_scaling, vars(module))
     return module.get_extra_state
 
 
-def _delayed_scaling(module: dict[str, Any]) -> dict[str, Tensor] | None:
+def delayed_scaling(module: dict[str, Any]) -> dict[str, Tensor] | None:
     """The scales and amax histories. The other recipes keep nothing, and the recipe itself is an argument."""
     found: dict[str, Tensor] = {}
     meta: Any

@@ -11,11 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_det.compat.megatron import adam_state, fused_gradients, scales
 from megatron_det.compat.patches import Patches
 
 
 def install(patches: Patches) -> None:
-    _resume_torch_adam(patches)
+    adam_state.install(patches)
+    fused_gradients.install(patches)
+    scales.requantise_on_load(patches)
     _pair_batched_sends(patches)
     _keep_cached_loss_mask(patches)
     _pass_gloo_groups(patches)
@@ -27,56 +30,6 @@ def install(patches: Patches) -> None:
     _name_a_class_for_fsdp(patches)
     _find_stragglers_on_the_gpu(patches)
     _free_permuted_tokens(patches)
-
-
-def start_adam_state(optimizer: Any) -> None:
-    """Give torch's Adam the state that its first step would create, so that there is some to load into."""
-    if not isinstance(optimizer, torch.optim.Adam) or optimizer.state:
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            on_device = group.get("capturable") or group.get("fused")
-            optimizer.state[parameter].update(
-                step=torch.zeros((), device=parameter.device if on_device else "cpu"),
-                exp_avg=torch.zeros_like(parameter),
-                exp_avg_sq=torch.zeros_like(parameter),
-            )
-
-
-def _resume_torch_adam(patches: Patches) -> None:
-    """Without Transformer Engine or Apex (0.16 to 0.21), the distributed optimizer cannot resume.
-
-    It cannot describe its state before the first step. Before 0.21, it takes each parameter's `step` from
-    tensors that lack it, or that hold the value from before the load. And it loads one `step` tensor for all
-    parameters, which Adam advances once for each of them. The last two diverge without a word.
-    """
-    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-
-    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
-
-    @functools.wraps(state_dict)
-    def describe(self: Any) -> Any:
-        if not self.ddp_config.use_megatron_fsdp:
-            start_adam_state(self.optimizer)
-        return state_dict(self)
-
-    @functools.wraps(load_state_dict)
-    def load(self: Any, *args: Any, **kwargs: Any) -> None:
-        load_state_dict(self, *args, **kwargs)
-        for state in self.optimizer.state.values():
-            if torch.is_tensor(state.get("step")):
-                state["step"] = state["step"].clone()
-
-    @torch.no_grad()  # in fp32, the main parameters are views of the model's
-    def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
-        if isinstance(self.optimizer, torch.optim.Adam):
-            tensors = {**tensors, "step": self._get_main_param_and_optimizer_states(parameter).get("step")}
-        set_parameter_states(self, parameter, tensors)
-
-    set_parameter_states = DistributedOptimizer._set_main_param_and_optimizer_states
-    patches.set(DistributedOptimizer, "_set_main_param_and_optimizer_states", set_states)
-    patches.set(DistributedOptimizer, "state_dict", describe)
-    patches.set(DistributedOptimizer, "load_state_dict", load)
 
 
 def _pair_batched_sends(patches: Patches) -> None:

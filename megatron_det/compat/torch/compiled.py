@@ -26,3 +26,10 @@ def graph_count() -> int:
 def code_objects() -> list[CodeType]:
     """Of the functions that were given to the compiler, on any thread."""
     return [code for reference in convert_frame.input_codes.seen if (code := reference()) is not None]
+
+
+def deterministic_on_every_thread() -> None:
+    """`use_deterministic_algorithms` tells Inductor on its own thread only, and autograd's compiles the backward."""
+    from torch._inductor import config
+
+    vars(config)["_config"]["deterministic"].default = True

@@ -38,6 +38,8 @@ REFUSED = [
     (MODE, {"dynamic_context_parallel": True}),
     (MODE, {"triton_autotune_mode": "record"}),
     (MODE, {"fim_data": True}),
+    (MODE, {"rl_partial_rollouts": True, "perform_rl_step": True}),
+    (MODE, {"logits_load_ignore_errors": True}),
     (MODE, {"softmax_type": "learnable", "transformer_impl": "transformer_engine"}),
     (COLLECTIVES, {"cuda_graph_impl": "local"}),
     (COLLECTIVES, {"moe_token_dispatcher_type": "flex"}),

@@ -18,17 +18,7 @@ from megatron_det.rules.traps import TRAPS, check_traps
 # One for each row, in order. The first attribute is the one that the warning names.
 CASES = [
     {"fp8": "hybrid", "load": "d"},
-    {"tp_only_amax_red": True, "fp8": "hybrid"},
-    {"fp8_param_gather": True},
-    {"exp_avg_dtype": "fp8"},
-    {"pipeline_model_parallel_size": 2, "use_distributed_optimizer": False, "save": "d"},
-    {"gradient_accumulation_fusion": True, "use_megatron_fsdp": True, "data_parallel_size": 1},
-    {"gpu_sniff_test_interval": 5},
-    {"rl_partial_rollouts": True, "perform_rl_step": True},
-    {"logits_load_ignore_errors": True},
     {"dist_ckpt_optim_fully_reshardable": False, "use_distributed_optimizer": True, "save": "d"},
-    {"gradient_accumulation_fusion": True, "use_distributed_optimizer": False},
-    {"num_experts": 4},
 ]
 
 
@@ -36,46 +26,19 @@ CASES = [
     ("trap", "settings"), list(zip(TRAPS, CASES, strict=True)), ids=[t.name for t in TRAPS]
 )
 def test_a_trap_warns_where_it_applies(monkeypatch, trap, settings):
-    monkeypatch.setattr(probes, "transformer_engine_version", lambda: "2.18.0+abc")
     monkeypatch.setattr(probes, "engine_refuses_pickles", lambda: True)
-    monkeypatch.setattr(probes, "megatron_requantises_on_load", lambda: False)
 
-    def named(guarantee=Guarantee.LAYOUT, env=(), gpu=True, **changes):
+    def named(guarantee=Guarantee.LAYOUT, env=(), **changes):
         configs = [Namespace(**settings | changes)]
-        return [found.name for found in check_traps(configs, guarantee, dict(env), gpu=gpu)]
+        return [found.name for found in check_traps(configs, guarantee, dict(env))]
 
     first = next(iter(settings))
     assert named() == [first]
     assert named(**{first: None}) == []
     assert bool(named(Guarantee.MODE)) == (trap.since == Guarantee.MODE)
-    assert bool(named(gpu=False)) != trap.only_on_gpu
     if trap.unless:
         assert named(env={trap.unless: "1"}) == []
         assert trap.unless not in check(Namespace(**settings)).defaults
-
-
-@pytest.mark.parametrize(
-    ("strategy", "dp", "cp", "warns"),
-    [
-        ("optim", 2, 1, True),
-        ("no_shard", 2, 1, True),
-        ("optim_grads", 2, 1, False),
-        ("optim_grads", 1, 2, False),
-    ],
-)
-def test_fused_accumulation_is_safe_where_fsdp_shards_the_gradients(strategy, dp, cp, warns):
-    args = Namespace(
-        gradient_accumulation_fusion=True,
-        use_megatron_fsdp=True,
-        data_parallel_sharding_strategy=strategy,
-        data_parallel_size=dp,
-        context_parallel_size=cp,
-    )
-    assert bool(check_traps([args], Guarantee.MODE, {}, gpu=False)) == warns
-
-
-def test_only_the_newest_megatron_requantises_on_load():
-    assert probes.megatron_requantises_on_load() == (probes.megatron_version() >= "0.21")
 
 
 @pytest.mark.parametrize(("chip", "verdict"), [("sm_90", "refused"), ("sm_80", "warning")])

@@ -71,12 +71,12 @@ RECIPES = {
         f"{FP8} delayed --global-batch-size 3", "", 3, 0.1, {"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
     ),
     "fp16": Recipe("--fp16 --initial-loss-scale 1024 --loss-scale-window 2", OVERLAP, 3),
-    # Its weights are part of the optimizer's state. On one rank, the fusion loses gradients.
-    "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3, alone="--no-gradient-accumulation-fusion"),
+    # Its weights are part of the optimizer's state.
+    "fsdp": Recipe(f"{LLAMA} {FSDP} {SHARDED}", "", 3, alone=""),
 }
 
 
-def _run_script(flags, plant):
+def _run_script(flags, plant, before):
     """Returns our warnings, and the places of native floating-point sums."""
     from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
     from megatron.core.ssm.gated_delta_net import common as gated_delta_net
@@ -92,6 +92,8 @@ def _run_script(flags, plant):
 
     MockGPTLowLevelDataset.size = 30  # shuffling its usual 100,000 documents takes longer than the steps
     gated_delta_net.HAVE_FLA = True  # it insists on that library, and calls none of it in deterministic mode
+    if before:
+        before()
     sys.argv = [SCRIPT, *f"{ENGINE} {flags}".split()]
     with (
         record_native_sums() as sums,
@@ -111,8 +113,8 @@ def _run_script(flags, plant):
     }
 
 
-def launch(ranks, flags, *, plant=None, env=None):
-    """Run the example script. `plant(model)` is called on each rank before the first step."""
+def launch(ranks, flags, *, plant=None, before=None, env=None):
+    """Run the example script. Each rank calls `before()` first, and `plant(model)` before the first step."""
     env = {**check(env=dict(os.environ)).defaults, **OVER_NCCL, **(env or {})}
-    results = run_on_ranks(_run_script, ranks, flags, plant, backend=None, env=env)
+    results = run_on_ranks(_run_script, ranks, flags, plant, before, backend=None, env=env)
     return results[0][0], set().union(*(sums for _, sums in results))

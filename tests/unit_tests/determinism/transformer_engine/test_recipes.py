@@ -94,13 +94,3 @@ def test_it_repeats_on_native_collectives(name, device, tmp_path):
         assert native_sums
     first, second = steps(tmp_path / "a")
     assert steps(tmp_path / "b") == [first, second] and first["state"] != second["state"]
-
-
-def test_fsdp_on_one_rank_loses_fused_gradients_and_gets_a_warning(device, tmp_path):
-    def run(name, flags):
-        flags = f"{RECIPES['fsdp'].model} {flags} --deterministic-mode --train-iters 1 --run-dir {tmp_path / name}"
-        said, _ = launch(1, flags)
-        return steps(tmp_path / name)[0]["grad-norm"], any("last microbatch" in text for text in said)
-
-    (lossy, warned), (whole, also) = run("fused", ""), run("plain", "--no-gradient-accumulation-fusion")
-    assert lossy < 0.9 * whole and warned and not also

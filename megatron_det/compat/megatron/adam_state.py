@@ -1,0 +1,181 @@
+"""Adam makes its state at its first update, and a checkpoint needs it earlier. This holds from 0.16 to 0.21."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_det.compat.megatron import shards
+from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    _resume_torch_adam(patches)
+    _save_before_the_first_update(patches)
+    _save_empty_fsdp_shards(patches)
+    count_steps_of_empty_groups(patches)
+
+
+def start(optimizer: Any) -> None:
+    """Give an Adam that has no state the one that its first update would begin from."""
+    if any(optimizer.state.values()):
+        return
+    if is_a(optimizer, "HybridDeviceOptimizer"):
+        for part in optimizer.sub_optimizers:
+            start(part)
+        optimizer._sync_sub_optimizers_state_to_hdo()
+        return
+    for group in optimizer.param_groups:
+        if isinstance(optimizer, torch.optim.Adam):
+            for parameter in group["params"]:
+                optimizer.state[parameter] = _first_state(parameter, group)
+        elif is_a(optimizer, "FusedAdam"):
+            group["step"] = torch.zeros(1, dtype=torch.int, device="cuda") if optimizer.capturable else 0
+            for parameter in group["params"]:
+                if hasattr(optimizer, "store_param_remainders"):  # Transformer Engine's, and not Apex's
+                    remainders = optimizer.store_param_remainders and parameter.dtype == torch.bfloat16
+                    optimizer.initialize_state(parameter, remainders)
+                else:
+                    optimizer.state[parameter] = _zero_moments(parameter)
+
+
+def forget_if_unused(optimizer: Any) -> None:
+    """Drop the state that only a save or a load has made, so that a run is as it would be without them."""
+    for inner in filter(None, map(shards.inner_optimizer, shards.unchained(optimizer))):
+        parts = [inner, *getattr(inner, "sub_optimizers", ())]
+        states = [state for part in parts for state in part.state.values() if state]
+        groups = [group for part in parts for group in part.param_groups]
+        if not states or any(each.get("step") for each in (*groups, *states)):
+            continue
+        if all("exp_avg_sq" in each and not shards.local_values(each["exp_avg_sq"]).any() for each in states):
+            for part in parts:
+                part.state.clear()
+            for group in groups:
+                group.pop("step", None)
+
+
+def _zero_moments(parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+
+
+def _first_state(parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, torch.Tensor]:
+    on_device = group.get("capturable") or group.get("fused")
+    return {
+        "step": torch.zeros((), device=parameter.device if on_device else "cpu"),
+        **_zero_moments(parameter),
+    }
+
+
+def _resume_torch_adam(patches: Patches) -> None:
+    """Without Transformer Engine or Apex, the distributed optimizer cannot resume.
+
+    It cannot describe its state before the first step. Before 0.21, it takes each parameter's `step` from
+    tensors that lack it, or that hold the value from before the load. And it loads one `step` tensor for all
+    parameters, which Adam advances once for each of them. The last two diverge without a word.
+    """
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    @functools.wraps(state_dict)
+    def describe(self: Any) -> Any:
+        if not self.ddp_config.use_megatron_fsdp and isinstance(self.optimizer, torch.optim.Adam):
+            start(self.optimizer)
+        return state_dict(self)
+
+    @functools.wraps(load_state_dict)
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        load_state_dict(self, *args, **kwargs)
+        for state in self.optimizer.state.values():
+            if torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].clone()
+
+    @torch.no_grad()  # in fp32, the main parameters are views of the model's
+    def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        if isinstance(self.optimizer, torch.optim.Adam):
+            tensors = {**tensors, "step": self._get_main_param_and_optimizer_states(parameter).get("step")}
+        set_parameter_states(self, parameter, tensors)
+
+    set_parameter_states = DistributedOptimizer._set_main_param_and_optimizer_states
+    patches.set(DistributedOptimizer, "_set_main_param_and_optimizer_states", set_states)
+    patches.set(DistributedOptimizer, "state_dict", describe)
+    patches.set(DistributedOptimizer, "load_state_dict", load)
+
+
+def _save_before_the_first_update(patches: Patches) -> None:
+    """If every step so far has overflowed, a checkpoint gets no moments, and every load asks for them."""
+    from megatron.core.optimizer import optimizer as plain
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    def started(describe: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(describe)
+        def with_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(describe).bind(self, *args, **kwargs).arguments
+            if given.get("is_loading") or (inner := shards.inner_optimizer(self)) is None:
+                return describe(self, *args, **kwargs)
+            start(inner)
+            described = describe(self, *args, **kwargs)
+            if (
+                isinstance(inner, torch.optim.Adam)
+                and inner.state
+                and not isinstance(self, DistributedOptimizer)
+            ):
+                # 0.16 leaves out a count of 0, and torch loads no state without a count.
+                described.get("optimizer", described)["state"].setdefault("common_step", torch.zeros(()))
+            return described
+
+        return with_state
+
+    for kind in (plain.FP32Optimizer, plain.Float16OptimizerWithFloat16Params, DistributedOptimizer):
+        patches.set(kind, "sharded_state_dict", started(kind.sharded_state_dict))
+    gather = DistributedOptimizer.get_parameter_state_dp_zero  # for the `torch` format
+    patches.set(DistributedOptimizer, "get_parameter_state_dp_zero", started(gather))
+
+
+def _save_empty_fsdp_shards(patches: Patches) -> None:
+    """Megatron-FSDP makes a collective for each tensor of the state, and torch's Adam has none for an empty shard.
+
+    So the ranks make different collectives, and a save or a load hangs.
+    """
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    describe = DistributedOptimizer.sharded_param_state_fsdp_dtensor
+
+    @functools.wraps(describe)
+    def with_empty_shards(self: Any, is_loading: bool = False) -> Any:
+        described = describe(self, is_loading)
+        for group in self.optimizer.param_groups if isinstance(self.optimizer, torch.optim.Adam) else ():
+            for parameter in group["params"]:
+                if not shards.local_values(parameter).numel():
+                    # The count that is saved must come from a rank that has made the updates.
+                    state = _first_state(parameter, group) if is_loading else _zero_moments(parameter)
+                    described["state"][self._param_name(parameter)] = state
+        return described
+
+    patches.set(DistributedOptimizer, "sharded_param_state_fsdp_dtensor", with_empty_shards)
+
+
+def count_steps_of_empty_groups(patches: Patches) -> None:
+    """Apex's FusedAdam, and Transformer Engine's up to 2.18, count no steps for a group that is empty on a rank.
+
+    A checkpoint takes the counts from rank 0, so the ranks that do hold the group would resume at step 0.
+    """
+    from megatron.core.optimizer import Adam
+
+    if issubclass(Adam, torch.optim.Adam):
+        return
+    step = Adam.step
+
+    @functools.wraps(step)
+    def counting(self: Any, *args: Any, **kwargs: Any) -> Any:
+        empty = [(group, group.get("step", 0) + 1) for group in self.param_groups if not group["params"]]
+        loss = step(self, *args, **kwargs)
+        for group, count in empty:  # A populated group's count is a tensor if the optimizer is capturable.
+            group["step"] = copy.deepcopy(next((g["step"] for g in self.param_groups if g["params"]), count))
+        return loss
+
+    patches.set(Adam, "step", counting)

@@ -1,0 +1,125 @@
+"""What would give other bits on a GPU, as far as a CPU can see it."""
+
+import ast
+import contextlib
+import importlib
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from megatron_det.compat import stack
+from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import compiled
+from megatron_det.compat.torch.threads import Threads
+from megatron_det.determinism import enable_deterministic_mode
+from megatron_det.testing import run_on_ranks
+
+
+def _inductors_flag_on_another_thread():
+    from torch._inductor import config
+
+    with ThreadPoolExecutor(1) as pool:
+        before = pool.submit(lambda: config.deterministic).result()
+        enable_deterministic_mode()
+        return before, pool.submit(lambda: config.deterministic).result()
+
+
+def test_inductor_is_deterministic_on_every_thread():
+    assert run_on_ranks(_inductors_flag_on_another_thread, 1) == [(False, True)]
+
+
+def _fused_functions():
+    """Each `jit_fuser` function of Megatron's fusions, and whether its source has a sum."""
+    from megatron.core import fusions
+
+    for path in Path(next(iter(fusions.__path__))).glob("*.py"):
+        for node in ast.parse(path.read_bytes()).body if "cross_entropy" not in path.name else ():  # refused
+            if isinstance(node, ast.FunctionDef) and "jit_fuser" in map(ast.unparse, node.decorator_list):
+                sums = any(getattr(each, "attr", "") in ("sum", "mean") for each in ast.walk(node))
+                yield importlib.import_module(f"megatron.core.fusions.{path.stem}"), node.name, sums
+
+
+def _compiled_under_the_mode():
+    """As on a GPU, where `jit_fuser` is `torch.compile`. Nothing is called, so nothing is compiled."""
+    from megatron.core.transformer.moe import experts
+
+    from megatron_det.compat.megatron import autotune
+
+    functions = list(_fused_functions())
+    stack.restore()
+    for module, name, _ in functions:
+        setattr(module, name, torch.compile(inspect.unwrap(getattr(module, name))))
+    if hasattr(experts, "jit_fuser"):
+        experts.jit_fuser = torch.compile
+    stack.gpu_in_use, autotune.pin_triton_kernels = lambda: True, lambda: None
+    enable_deterministic_mode()
+    found = {name: (sums, compiled.is_compiled(getattr(module, name))) for module, name, sums in functions}
+    return found, getattr(experts, "jit_fuser", None) is torch.compile
+
+
+def test_no_sum_over_an_experts_activations_is_left_to_inductor():
+    ((found, experts_compile),) = run_on_ranks(_compiled_under_the_mode, 1)
+    assert found["weighted_swiglu_back"] == (True, False) and found["swiglu_back"] == (False, True)
+    assert not [name for name, (sums, is_compiled) in found.items() if sums and is_compiled]
+    assert not experts_compile
+
+
+class Stream:
+    """A vector clock: the number of each stream's kernels that are sure to come before this one's next."""
+
+    device = None
+
+    def __init__(self):
+        self.clock = {self: 0}
+
+    def wait_stream(self, other):
+        self.clock |= {stream: max(count, self.clock.get(stream, 0)) for stream, count in other.clock.items()}
+
+    def write(self):
+        self.clock[self] += 1
+        return Written(self, self.clock[self])
+
+    def sees(self, written):
+        return self.clock.get(written.stream, 0) >= written.count
+
+
+class Written:
+    def __init__(self, stream, count):
+        self.stream, self.count, self.users = stream, count, {stream}
+
+    def record_stream(self, stream):
+        self.users.add(stream)
+
+
+def test_shards_that_meet_on_another_stream_are_ordered_with_the_collective():
+    main, aside, own, ordered = Stream(), Stream(), threading.local(), []
+
+    @contextlib.contextmanager
+    def on(stream):
+        with Patches() as patches:
+            patches.set(own, "stream", stream)
+            yield
+
+    def current():
+        return getattr(own, "stream", main)
+
+    def collective(operands):
+        ordered.extend(map(current().sees, operands))
+        return current().write()
+
+    def shared_expert(index):
+        with on(aside):
+            result = threads.meet("gather", aside.write(), collective)
+            ordered.append(aside.sees(result) and aside in result.users)
+
+    threads = Threads(2, lambda index: contextlib.nullcontext())
+    with Patches() as patches:
+        fakes = {"is_available": lambda: True, "current_stream": current, "stream": on, "set_device": id}
+        for name, fake in fakes.items():
+            patches.set(torch.cuda, name, fake)
+        threads.run(shared_expert)
+    assert ordered == [True] * 4
+    assert not main.sees(aside.write())
