@@ -1,9 +1,15 @@
 """Attribute patches that can be undone."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any, Self
 
 _ABSENT = object()
+
+Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]
+"""Takes a function that makes the original call, and that call's arguments by name, which it may change."""
 
 
 class Patches:
@@ -19,6 +25,23 @@ class Patches:
         self._undoers.append(
             lambda: delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
         )
+
+    def wrap(self, owner: object, name: str, around: Hook) -> None:
+        """Put `around` in place of a class's or module's function, and of each import of a module's by name."""
+        original = getattr(owner, name)
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            call = signature.bind(*args, **kwargs)
+            return around(lambda: original(*call.args, **call.kwargs), call.arguments)
+
+        if not inspect.ismodule(owner):
+            self.set(owner, name, hooked)
+            return
+        for loaded in list(sys.modules.values()):
+            if inspect.ismodule(loaded) and vars(loaded).get(name) is original:
+                self.set(loaded, name, hooked)
 
     def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
         previous = mapping.get(key, _ABSENT)

@@ -22,6 +22,7 @@ _STAGES = (
         "virtual_pipeline_model_parallel_size",
         "pipeline_model_parallel_layout",
     ),
+    *("tensor_model_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size"),
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "use_distributed_optimizer"),
 )
 _BUCKETS = ("overlap_grad_reduce", "ddp_bucket_size", "ddp_num_buckets")
@@ -68,12 +69,16 @@ def check_resume(folder: Path, then: Mapping[str, Any], args: Any) -> None:
     if with_optimizer and sharding not in ("torch", "fully_reshardable"):
         fixed = _STAGES + _BUCKETS
     now = checkpoint_metadata.settings(args)
+    if fixed and sharding != "torch":  # the settings have the reference layout's sizes, and not the launch's
+        sizes, saved = [name for name in fixed if name.endswith("_size")], checkpoints.saved_arguments(folder)
+        then = {**then, **{name: saved[name] for name in sizes if name in saved}}
+        now |= {name: getattr(args, name, None) for name in sizes}
     if changed := [
         f"{name} was {then[name]}" for name in fixed if then.get(name, now.get(name)) != now.get(name)
     ]:
         raise DeterminismError(
             f"{folder} is in a format that ties it to its layout ({sharding}), where {', '.join(changed)}. Resume "
-            "on that layout, and save once with --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable."
+            "on that layout under --layout-invariant, and save once."
         )
 
 
@@ -105,8 +110,9 @@ class InvariantScript:
         self._has_its_data = self._pads_the_vocabulary = False
 
     def install(self, patches: Patches) -> None:
+        """From within `validate_args`, since only then is it known that the script asks for it."""
         for name in (
-            *("validate_args", "setup_model_and_optimizer", "load_checkpoint"),
+            *("setup_model_and_optimizer", "load_checkpoint"),
             *("build_train_valid_test_data_loaders", "train_step", "evaluate", "calc_params_l2_norm"),
         ):
             scripts.hook(patches, name, getattr(self, name))
@@ -115,6 +121,7 @@ class InvariantScript:
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self._args = given["args"]
         check_parsed(parsed := copy.copy(args))
+        args.dist_ckpt_optim_fully_reshardable = True  # the one form that any layout can load
         result = call()
         self._pads_the_vocabulary = not getattr(parsed, "padded_vocab_size", None)
         folders = checkpoint_folder.of_a_script(args, args.load, getattr(args, "ckpt_step", None))

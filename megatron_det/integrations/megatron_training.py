@@ -1,6 +1,7 @@
 """Our guarantees and run record on a user's own script, built on `megatron.training`."""
 
 import argparse
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import setup
+from megatron_det.integrations import checkpoint_metadata, setup
 from megatron_det.integrations.invariant_script import InvariantScript
 from megatron_det.integrations.script_evaluations import ScriptEvaluations
 from megatron_det.integrations.script_outputs import ScriptOutputs
@@ -27,6 +28,9 @@ _Call = Callable[[], Any]
 def take_guarantee(given: dict[str, Any]) -> Guarantee:
     """What the arguments of a call to `validate_args` ask for, the script's defaults included."""
     defaults = argparse.Namespace(**(given.get("defaults") or {}))
+    for name in checkpoint_metadata.OURS:
+        if getattr(given["args"], name, None) is None:
+            setattr(given["args"], name, getattr(defaults, name, None))
     guarantee = max(Guarantee.of(given["args"]), Guarantee.of(defaults))
     # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
     given["args"].deterministic_mode = False
@@ -37,7 +41,7 @@ class MegatronTraining:
     """Each method is a hook around the function of that name in `megatron.training`."""
 
     def __init__(self, flags: argparse.Namespace, program: "Program", patches: Patches) -> None:
-        from megatron_det.compat.megatron import script_faults
+        from megatron_det.compat.megatron import script_faults, trackers
         from megatron_det.integrations.script_resume import ScriptResume
 
         self.flags, self.settings, self.program = flags, RunSettings.of(flags), program
@@ -46,13 +50,14 @@ class MegatronTraining:
         self.evaluations = ScriptEvaluations(self.start_recording)
         self.step = 0
         self.resume = ScriptResume(patches)
-        for name in ("validate_args", "load_checkpoint", "train", "training_log"):
+        self._auxiliary: dict[str, Any] = {}
+        trackers.listen(self._auxiliary, patches)
+        for name in ("validate_args", "load_checkpoint", "train", "training_log", "evaluate_and_print_results", "save_checkpoint"):
             scripts.hook(patches, name, getattr(self, name))
         ScriptOutputs().install(patches)
         script_faults.install(patches)
         self.evaluations.install(patches)
-        if self.settings.guarantee == Guarantee.LAYOUT:
-            InvariantScript().install(patches)
+        self._patches = patches
 
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self.args = given["args"]
@@ -63,8 +68,21 @@ class MegatronTraining:
             stack.refuse_a_hidden_engine()
         if guarantee:  # before validation derives values that the user never set
             determinism.warn_of_unknown_arguments(args, scripts.argument_defaults())
-        result = call()
-        vars(args).update(vars(self.flags), **vars(guarantee.as_args()))
+
+        def validate() -> Any:
+            result = call()
+            vars(args).update(ours)
+            return result
+
+        ours = vars(self.flags) | vars(guarantee.as_args())
+        for name in checkpoint_metadata.OURS:  # the command line's, or else the script's
+            ours[name] = getattr(args, name) if ours[name] is None else ours[name]
+        if guarantee == Guarantee.LAYOUT:
+            invariant = InvariantScript()
+            invariant.install(self._patches)
+            result = invariant.validate_args(validate, given)
+        else:
+            result = validate()
         if stack.gpu_in_use() and launcher.started_by_us() and launcher.ranks_outnumber_gpus():
             args.local_rank = stack.device().index
         if getattr(args, "async_save", False) and not stack.gpu_in_use():
@@ -102,13 +120,37 @@ class MegatronTraining:
         return setup.Recording(self.settings, model, optimizer, **options)
 
     def training_log(self, call: _Call, given: dict[str, Any]) -> Any:
+        self._auxiliary.clear()
+        with self._leaving_no_trace():
+            result = call()
         if (recording := self.evaluations.recording) is not None:
-            counted = self.args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
+            args = self.args
+            counted = args.log_num_zeros_in_grad and given["num_zeros_in_grad"] is not None
             metrics = {
                 **given["loss_dict"],
                 "grad-norm": given["grad_norm"],
                 "params-norm": given["params_norm"],
                 "num-zeros": int(given["num_zeros_in_grad"]) if counted else None,
+                "learning-rate": given["learning_rate"],
+                "loss-scale": given["loss_scale"],
+                "batch-size": scripts.batch_size(),
             }
+            if scripts.is_the_rank_that_logs():
+                metrics |= self._auxiliary
+                if getattr(args, "log_max_attention_logit", False):
+                    metrics["max_attention_logit"] = given["max_attention_logit"]
             recording.step(given["iteration"], metrics)
-        return call()
+        return result
+
+    def evaluate_and_print_results(self, call: _Call, given: dict[str, Any]) -> Any:
+        with self._leaving_no_trace(given["model"]):
+            return call()
+
+    def save_checkpoint(self, call: _Call, given: dict[str, Any]) -> Any:
+        with self._leaving_no_trace():
+            return call()
+
+    def _leaving_no_trace(self, model: Any = ()) -> contextlib.AbstractContextManager[None]:
+        from megatron_det.compat.megatron import side_effects
+
+        return side_effects.undone(model) if self.settings.guarantee else contextlib.nullcontext()

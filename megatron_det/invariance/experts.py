@@ -14,6 +14,29 @@ from megatron_det.errors import DeterminismError
 
 Move = Callable[[Iterable[Any]], None]
 """Puts what these parameters have accumulated onto the grid."""
+_ROWS = 64
+
+
+def align(model: Sequence[Any], patches: Patches) -> None:
+    """Where sizes are odd, give each expert a multiple of `_ROWS` rows, whoever its neighbours on the rank are.
+
+    A GEMM's kernel follows its operands' alignment, and an element-wise kernel's tail rounds unlike its body.
+    """
+    for layer in experts.layers(model):
+        config = layer.config
+        width = config.moe_ffn_hidden_size // (config.expert_tensor_parallel_size or 1)
+        if config.hidden_size % 16 or (config.moe_grouped_gemm and width % 32):
+            patches.set(layer.experts, "forward", functools.partial(_padded, layer.experts.forward))
+
+
+def _padded(forward: Callable[..., Any], tokens: Tensor, per_expert: Tensor, probs: Tensor) -> Any:
+    counts = per_expert.cpu()
+    added = -counts % _ROWS
+    rows = torch.arange(len(tokens)) + (added.cumsum(0) - added).repeat_interleave(counts)
+    rows, length = rows.to(tokens.device), len(tokens) + int(added.sum())
+    tokens, probs = (each.new_zeros(length, *each.shape[1:]).index_copy(0, rows, each) for each in (tokens, probs))
+    output, bias = forward(tokens, (counts + added).to(per_expert), probs)
+    return output.index_select(0, rows), bias
 
 
 def attach(model: Sequence[Any], move: Move, patches: Patches) -> None:

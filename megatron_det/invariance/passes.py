@@ -11,6 +11,7 @@ from megatron_det.compat.megatron import language_models, routers, schedules
 from megatron_det.compat.patches import Patches
 from megatron_det.invariance import experts
 from megatron_det.invariance.gradients import Gradients
+from megatron_det.invariance.logs import Logs
 from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.invariance.routers import GlobalLoss
 
@@ -39,8 +40,11 @@ class Passes:
             multiple = self.config.microbatch_group_size_per_vp_stage or groups.pp.size()
             self._calls = split_calls([len(each) for each in share], multiple)
 
-        if reference.ep is None and groups.ep.size() > 1:
-            experts.attach(model, self._gradients.move, patches)
+        if reference.ep is None:
+            experts.align(model, patches)
+            if groups.ep.size() > 1:
+                experts.attach(model, self._gradients.move, patches)
+        self._logs = Logs(model, groups, reference, microbatches, patches)
         found = routers.find(model)
         for router in found:
             routers.count_in_integers(router, patches)
@@ -67,7 +71,7 @@ class Passes:
                 )
             self._gradients.begin(shift)
             schedules.hook(self._divisor, self._gradients.backward, patches)
-            with seeding() as forward_step:
+            with seeding() as forward_step, self._logs.step():
                 arguments["forward_step_func"] = forward_step
                 for count in self._calls[:-1]:
                     with schedules.without_reduction(self._model, tokens):

@@ -281,6 +281,9 @@ FEATURES = (
             on("reset_attention_mask") & ~off("create_attention_mask_in_dataloader"), (_U, _U, _R),
             "Megatron-LM gives the mask to the first and last pipeline stages alone.",
             "Remove --reset-attention-mask."),
+    Feature("checkpoints tied to a layout", other_than("ckpt_format", "torch_dist") & on("save"), (_C, _C, _R),
+            "Their files follow the pipeline stages and the optimizer's shards.",
+            "Pass --ckpt-format torch_dist, with --auto-detect-ckpt-format to load another."),
     Feature("node-local checkpoints", one_of("non_persistent_ckpt_type", "local"), (_U, _U, _R),
             "Each rank can load only its own.", "Pass --non-persistent-ckpt-type global."),
 )

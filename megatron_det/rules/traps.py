@@ -47,11 +47,5 @@ TRAPS = (
          "because a pickle can run any code.",
          "To resume from a checkpoint that you trust, set NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE=1.",
          unless="NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"),
-    Trap("checkpoints tied to a layout",
-         (other_than("ckpt_format", "torch_dist")
-          | (off("dist_ckpt_optim_fully_reshardable") & on("use_distributed_optimizer"))) & on("save"),
-         "Its checkpoints cannot be resumed under another pipeline size or optimizer sharding.",
-         "To keep that free, pass --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable.",
-         since=Guarantee.LAYOUT),
 )
 # fmt: on

@@ -1,5 +1,6 @@
 """Megatron's distributed checkpoints, in the form that any layout can load."""
 
+import copy
 import queue
 import sys
 from collections.abc import Iterator
@@ -56,14 +57,29 @@ def _dicts(tree: Any) -> Iterator[dict[Any, Any]]:
             yield from _dicts(branch)
 
 
-def _is_distributed(optimizer_state: Any) -> bool:
-    return any("param_state_sharding_type" in part for part in _dicts(optimizer_state))
+def _arrangement(optimizer_state: Any) -> tuple[bool, list[list[bool]]]:
+    """Whether it is distributed, and which groups of each chained optimizer hold experts. At EP=1 none does."""
+    parts = list(_dicts(optimizer_state))
+    groups = [part["param_groups"] for part in parts if "param_groups" in part]
+    return (
+        any("param_state_sharding_type" in part for part in parts),
+        [[bool(group.get("is_expert_parallel")) for group in each] for each in groups],
+    )
+
+
+def saved_arguments(directory: Path) -> dict[str, Any]:
+    """Those that Megatron keeps in a distributed checkpoint."""
+    from megatron.core import dist_checkpointing
+
+    args = dist_checkpointing.load_common_state_dict(str(directory)).get("args")
+    return vars(args) if args else {}
 
 
 def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
-    """Fill an optimizer's `sharded_state_dict(is_loading=True)`, whether or not the one that saved was distributed.
+    """Fill an optimizer's `sharded_state_dict(is_loading=True)`, however the one that saved was arranged.
 
-    Both kinds keep their tensors in model space, but they name the master weights and count steps differently.
+    Distributed or not, and with the experts apart or not, it keeps its tensors in model space. But the kinds name
+    the master weights and count steps differently.
     """
     import torch
     from megatron.core import dist_checkpointing, optimizer
@@ -88,7 +104,10 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
     state = dict_list_map_outplace(filled, wanted)
     saved = list(_dicts(loaded["optimizer"]))
     steps = [part[key] for key in ("common_step", "step") for part in saved if key in part]
+    scalers = [part["grad_scaler"] for part in saved if part.get("grad_scaler")]
     for part in _dicts(state):
+        if scalers and "grad_scaler" in part:
+            part["grad_scaler"] = copy.deepcopy(scalers[0])
         if steps and "param_groups" in part:
             if "state" in part and optimizer.USING_PYTORCH_OPTIMIZER:
                 part["state"]["common_step"] = torch.tensor(float(steps[0]))
@@ -99,7 +118,7 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
 
 
 def load_any_optimizer(patches: Patches) -> None:
-    """Let a script resume with the distributed optimizer from a checkpoint saved without it, and the reverse."""
+    """Let a script resume at another EP size, and with the distributed optimizer switched on or off."""
     from megatron.core import dist_checkpointing
 
     load, read_metadata = dist_checkpointing.load, dist_checkpointing.load_content_metadata
@@ -113,7 +132,7 @@ def load_any_optimizer(patches: Patches) -> None:
             if "optimizer" in wanted
             else None
         )
-        if saved is None or _is_distributed(saved) == _is_distributed(wanted["optimizer"]):
+        if saved is None or _arrangement(saved) == _arrangement(wanted["optimizer"]):
             return load(wanted, directory, *args, **kwargs)
         optimizer_state = load_optimizer_state(wanted.pop("optimizer"), directory)
         return {**load(wanted, directory, *args, **kwargs), "optimizer": optimizer_state}

@@ -62,13 +62,6 @@ def set_running_total(router: Any, total: Tensor, steps: int) -> None:
 
 @torch.no_grad()
 def forget(model: Sequence[Any]) -> None:
-    """Clear what a pass over the batch has left in the routers and in Megatron's logs."""
-    from megatron.core.transformer.moe.moe_utils import clear_aux_losses_tracker
-    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper as Log
-
+    """Clear what a pass over the batch has left in the routers."""
     finalize = importlib.import_module("megatron.core.distributed.finalize_model_grads")
     finalize.reset_model_temporary_tensors(schedules.config_of(model), model)
-    clear_aux_losses_tracker()
-    for value in Log.tracker.values():
-        if isinstance(value, Tensor):
-            value.zero_()

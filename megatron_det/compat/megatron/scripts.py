@@ -18,7 +18,7 @@ from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import checkpoints
-from megatron_det.compat.patches import Patches
+from megatron_det.compat.patches import Hook, Patches
 from megatron_det.errors import DeterminismError
 
 # Function: its module in megatron.training, and the parameters that we read.
@@ -33,14 +33,12 @@ _HOOKS = {
     "evaluate": ("training", ()),
     "evaluate_and_print_results": ("training", ("prefix", "model", "iteration")),
     "train_step": ("training", ("forward_backward_func",)),
-    "training_log": ("training", ("loss_dict", "iteration", "grad_norm", "params_norm", "num_zeros_in_grad")),
+    "training_log": ("training", ("loss_dict", "iteration", "learning_rate", "loss_scale", "grad_norm", "params_norm", "num_zeros_in_grad")),
     "calc_params_l2_norm": ("training", ()),
     "build_train_valid_test_data_loaders": ("training", ()),
     "get_forward_backward_func": ("training", ()),
 }
 
-Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]
-"""Takes a function that makes the original call, and that call's arguments by name, which it may change."""
 
 
 def _module(name: str) -> Any:
@@ -87,19 +85,17 @@ def parsed_arguments() -> Any:
     return _module("global_vars").get_args()
 
 
+def batch_size() -> int:
+    return _module("training").get_current_running_global_batch_size()
+
+
+def is_the_rank_that_logs() -> bool:
+    return _module("training").is_last_rank()
+
+
 def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None) -> None:
     """Wrap one of `_HOOKS`, or a function of `module`, there and wherever it has been imported by name."""
-    original = getattr(_module(module or _HOOKS[name][0]), name)
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        return around(lambda: original(*call.args, **call.kwargs), call.arguments)
-
-    for loaded in list(sys.modules.values()):
-        if inspect.ismodule(loaded) and vars(loaded).get(name) is original:
-            patches.set(loaded, name, hooked)
+    patches.wrap(_module(module or _HOOKS[name][0]), name, around)
 
 
 def argument_defaults() -> dict[str, Any]:
