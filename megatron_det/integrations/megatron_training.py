@@ -52,7 +52,14 @@ class MegatronTraining:
         self.resume = ScriptResume(patches)
         self._auxiliary: dict[str, Any] = {}
         trackers.listen(self._auxiliary, patches)
-        for name in ("validate_args", "load_checkpoint", "train", "training_log", "evaluate_and_print_results", "save_checkpoint"):
+        for name in (
+            "validate_args",
+            "load_checkpoint",
+            "train",
+            "training_log",
+            "evaluate_and_print_results",
+            "save_checkpoint",
+        ):
             scripts.hook(patches, name, getattr(self, name))
         ScriptOutputs().install(patches)
         script_faults.install(patches)

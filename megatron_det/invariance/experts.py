@@ -34,7 +34,9 @@ def _padded(forward: Callable[..., Any], tokens: Tensor, per_expert: Tensor, pro
     added = -counts % _ROWS
     rows = torch.arange(len(tokens)) + (added.cumsum(0) - added).repeat_interleave(counts)
     rows, length = rows.to(tokens.device), len(tokens) + int(added.sum())
-    tokens, probs = (each.new_zeros(length, *each.shape[1:]).index_copy(0, rows, each) for each in (tokens, probs))
+    tokens, probs = (
+        each.new_zeros(length, *each.shape[1:]).index_copy(0, rows, each) for each in (tokens, probs)
+    )
     output, bias = forward(tokens, (counts + added).to(per_expert), probs)
     return output.index_select(0, rows), bias
 

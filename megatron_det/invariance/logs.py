@@ -26,7 +26,12 @@ class Logs:
     """A trainer that logs less often than every step gets the mean over the steps since it last did."""
 
     def __init__(
-        self, model: Sequence[Any], groups: Any, reference: ReferenceLayout, microbatches: int, patches: Patches
+        self,
+        model: Sequence[Any],
+        groups: Any,
+        reference: ReferenceLayout,
+        microbatches: int,
+        patches: Patches,
     ) -> None:
         self._groups, self._microbatches = groups, microbatches
         self._tp, self._dp = reference.tp or groups.tp.size(), reference.dp or microbatches

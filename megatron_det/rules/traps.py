@@ -8,9 +8,7 @@ from megatron_det.guarantee import Guarantee
 from megatron_det.rules.conditions import (
     Condition,
     machine_has,
-    off,
     on,
-    other_than,
 )
 from megatron_det.rules.features import DELAYED_SCALING
 from megatron_det.rules.report import Finding, Verdict

@@ -5,7 +5,6 @@ the parameters that we read, from 0.16 to 0.21. Both are checked before anything
 """
 
 import argparse
-import functools
 import importlib
 import importlib.machinery
 import importlib.metadata
@@ -13,7 +12,6 @@ import importlib.util
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from megatron_det.compat import stack
@@ -33,12 +31,22 @@ _HOOKS = {
     "evaluate": ("training", ()),
     "evaluate_and_print_results": ("training", ("prefix", "model", "iteration")),
     "train_step": ("training", ("forward_backward_func",)),
-    "training_log": ("training", ("loss_dict", "iteration", "learning_rate", "loss_scale", "grad_norm", "params_norm", "num_zeros_in_grad")),
+    "training_log": (
+        "training",
+        (
+            "loss_dict",
+            "iteration",
+            "learning_rate",
+            "loss_scale",
+            "grad_norm",
+            "params_norm",
+            "num_zeros_in_grad",
+        ),
+    ),
     "calc_params_l2_norm": ("training", ()),
     "build_train_valid_test_data_loaders": ("training", ()),
     "get_forward_backward_func": ("training", ()),
 }
-
 
 
 def _module(name: str) -> Any:

@@ -13,7 +13,9 @@ def undone(model: Iterable[Any] = ()) -> Iterator[None]:
     restore_streams = random_state.save()
     modules = [module for chunk in model for module in chunk.modules()]
     tensors = [buffer for module in modules for _, buffer in aux_state.persistent_buffers(module)]
-    tensors += [tensor for module in modules for tensor in (aux_state.delayed_scaling(vars(module)) or {}).values()]
+    tensors += [
+        tensor for module in modules for tensor in (aux_state.delayed_scaling(vars(module)) or {}).values()
+    ]
     values = [tensor.clone() for tensor in tensors]
     logits = {module: module.current_max_attn_logits for module in trackers.largest_logits(model)}
     try:

@@ -22,7 +22,12 @@ def _moe() -> tuple[Any, str, str, str]:
         return MoEMetricsTracker, "record", "_sync_metrics", "report"
     from megatron.core.transformer.moe import moe_utils
 
-    return moe_utils, "save_to_aux_losses_tracker", "reduce_aux_losses_tracker_across_ranks", "track_moe_metrics"
+    return (
+        moe_utils,
+        "save_to_aux_losses_tracker",
+        "reduce_aux_losses_tracker_across_ranks",
+        "track_moe_metrics",
+    )
 
 
 def _of_routers(names: Iterable[str] | None = None) -> dict[str, Tensor]:
@@ -55,7 +60,9 @@ def clear() -> None:
         tensor.zero_()
 
 
-def take_over(take: Callable[[dict[str, Tensor]], None], of_routers: Totals, of_mtp: Totals, patches: Patches) -> None:
+def take_over(
+    take: Callable[[dict[str, Tensor]], None], of_routers: Totals, of_mtp: Totals, patches: Patches
+) -> None:
     """Call `take` with the tensors that a layer has just added to, and replace Megatron's sums and scaling."""
 
     def routed(call: Callable[[], Any], given: dict[str, Any]) -> None:
@@ -115,7 +122,9 @@ def listen(logged: MutableMapping[str, Any], patches: Patches) -> None:
 
 def largest_logits(model: Iterable[Any]) -> list[Any]:
     """The attention modules that keep each head's largest logit, as `current_max_attn_logits`."""
-    return [module for chunk in model for module in chunk.modules() if "current_max_attn_logits" in vars(module)]
+    return [
+        module for chunk in model for module in chunk.modules() if "current_max_attn_logits" in vars(module)
+    ]
 
 
 def replace_largest_logit(hook: Hook, patches: Patches) -> None:

@@ -16,7 +16,10 @@ pytestmark = needs_training
 SMALL = "--num-layers 2 --global-batch-size 8 --train-iters 3"
 MOE = f"{SMALL} --num-experts 4 --disable-bias-linear --moe-token-dispatcher-type alltoall"
 EP2 = "--expert-model-parallel-size 2"
-LOSSES = "--moe-z-loss-coeff 0.001 --moe-router-load-balancing-type aux_loss global_aux_loss --moe-aux-loss-coeff 0.1 0.1"
+LOSSES = (
+    "--moe-z-loss-coeff 0.001 --moe-router-load-balancing-type aux_loss global_aux_loss "
+    "--moe-aux-loss-coeff 0.1 0.1"
+)
 
 
 def saving(folder):

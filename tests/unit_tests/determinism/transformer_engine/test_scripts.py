@@ -9,7 +9,9 @@ from .recipes import ENGINE, EP, EXPERTS, FP8, LLAMA
 
 
 def test_a_replay_logs_the_mtp_loss_and_the_attention_logit_that_the_job_did(tmp_path, device):
-    flags = f"{ENGINE} {LLAMA} --mtp-num-layers 1 --log-max-attention-logit --train-iters 2 --sequence-parallel"
+    flags = (
+        f"{ENGINE} {LLAMA} --mtp-num-layers 1 --log-max-attention-logit --train-iters 2 --sequence-parallel"
+    )
     flags += " --reference-layout dp=3,tp=2"
     job = logged(tmp_path / "job", 4, f"{flags} {TP2} {PP2}")
     assert logged(tmp_path / "replay", 1, flags) == job
