@@ -111,7 +111,7 @@ def check(
     findings = [
         *check_environment(env, guarantee),
         *check_features(configs, guarantee, gpu=gpu),
-        *check_traps(configs, guarantee, env),
+        *check_traps(configs, env),
         *check_fields(configs, parser_defaults or {}),
         *filter(None, map(_cannot_take_flag, configs)),
     ]

@@ -64,12 +64,11 @@ def refusals() -> str:
 
 def traps() -> str:
     return table(
-        ["Setting", "Recognised by", "Under", "Why", "Fix"],
+        ["Setting", "Recognised by", "Why", "Fix"],
         (
             [
                 sentence_case(row.name),
                 code(row.when.names),
-                code([row.since.flag]),
                 row.reason,
                 flags_as_code(row.fix),
             ]

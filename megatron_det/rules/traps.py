@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron_det.compat import probes
-from megatron_det.guarantee import Guarantee
 from megatron_det.rules.conditions import (
     Condition,
     machine_has,
@@ -16,21 +15,20 @@ from megatron_det.rules.report import Finding, Verdict
 
 @dataclass(frozen=True)
 class Trap:
-    """It applies from the guarantee `since` up, unless the variable `unless` is 1."""
+    """It applies under every guarantee, unless the variable `unless` is 1."""
 
     name: str
     when: Condition
     reason: str
     fix: str
-    since: Guarantee = Guarantee.MODE
     unless: str = ""
 
 
-def check_traps(configs: Sequence[object], guarantee: Guarantee, env: Mapping[str, str]) -> list[Finding]:
+def check_traps(configs: Sequence[object], env: Mapping[str, str]) -> list[Finding]:
     return [
         Finding(match.name, str(match.value), match.source, Verdict.WARNING, f"{trap.reason} {trap.fix}")
         for trap in TRAPS
-        if guarantee >= trap.since and env.get(trap.unless) != "1"
+        if env.get(trap.unless) != "1"
         if (match := trap.when.find(configs))
     ]
 

@@ -15,30 +15,17 @@ from megatron_det.rules.environment import check_environment
 from megatron_det.rules.machine import Machine
 from megatron_det.rules.traps import TRAPS, check_traps
 
-# One for each row, in order. The first attribute is the one that the warning names.
-CASES = [
-    {"fp8": "hybrid", "load": "d"},
-    {"dist_ckpt_optim_fully_reshardable": False, "use_distributed_optimizer": True, "save": "d"},
-]
 
-
-@pytest.mark.parametrize(
-    ("trap", "settings"), list(zip(TRAPS, CASES, strict=True)), ids=[t.name for t in TRAPS]
-)
-def test_a_trap_warns_where_it_applies(monkeypatch, trap, settings):
+def test_only_the_loading_of_a_pickle_gets_a_warning(monkeypatch):
     monkeypatch.setattr(probes, "engine_refuses_pickles", lambda: True)
+    (trap,) = TRAPS
 
-    def named(guarantee=Guarantee.LAYOUT, env=(), **changes):
-        configs = [Namespace(**settings | changes)]
-        return [found.name for found in check_traps(configs, guarantee, dict(env))]
+    def named(env=(), **settings):
+        return [found.name for found in check_traps([Namespace(**settings)], dict(env))]
 
-    first = next(iter(settings))
-    assert named() == [first]
-    assert named(**{first: None}) == []
-    assert bool(named(Guarantee.MODE)) == (trap.since == Guarantee.MODE)
-    if trap.unless:
-        assert named(env={trap.unless: "1"}) == []
-        assert trap.unless not in check(Namespace(**settings)).defaults
+    assert named(fp8="hybrid", load="d") == ["fp8"]
+    assert named(load="d") == named(fp8="hybrid") == named({trap.unless: "1"}, fp8="hybrid", load="d") == []
+    assert trap.unless not in check(Namespace(fp8="hybrid", load="d")).defaults
 
 
 @pytest.mark.parametrize(("chip", "verdict"), [("sm_90", "refused"), ("sm_80", "warning")])
