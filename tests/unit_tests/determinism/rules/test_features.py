@@ -71,6 +71,7 @@ REFUSED = [
     (LAYOUT, {"dataloader_type": "cyclic", "data_sharding": False}),
     (LAYOUT, {"reset_attention_mask": True, "create_attention_mask_in_dataloader": True}),
     (LAYOUT, {"non_persistent_ckpt_type": "local"}),
+    (LAYOUT, {"ckpt_format": "torch", "save": "d"}),
     (LAYOUT, {"optimizer": "sgd"}),
 ]
 
