@@ -39,4 +39,5 @@ config = bridge.ConfigContainer(
     logger=bridge.LoggerConfig(log_interval=1),
     checkpoint=bridge.CheckpointConfig(),
 )
-pretrain(config, forward_step, callbacks=[megatron_det.BridgeCallback()])
+if __name__ == "__main__":  # saving a checkpoint starts a process, which imports this file again
+    pretrain(config, forward_step, callbacks=[megatron_det.BridgeCallback()])

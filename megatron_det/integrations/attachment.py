@@ -2,12 +2,10 @@
 
 import argparse
 import atexit
-import contextlib
 import functools
 import importlib.util
 import multiprocessing
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +21,8 @@ from megatron_det.integrations import request, setup
 from megatron_det.integrations.flags import split_flags
 from megatron_det.integrations.megatron_training import MegatronTraining
 from megatron_det.integrations.settings import RunSettings
-from megatron_det.launch import launcher
+from megatron_det.launch import interpreter, launcher
+from megatron_det.launch.programs import refuse_at_exit, run_program
 from megatron_det.records.run import HEADER
 
 if TYPE_CHECKING:
@@ -86,11 +85,13 @@ class _Attachment:
         self._run_dir = settings.run_dir and Path(settings.run_dir).absolute()
         self._wants_help = bool({"-h", "--help"} & set(sys.argv[1:]))
         self._exit: SystemExit | None = None
+        self._pid = os.getpid()
+        self.is_under_run = self.has_failed = False
         setup.enable_mode(settings)
         _load_megatron(self.patches)
         self.program = Program(settings, self.patches)
         self._training = MegatronTraining(flags, self.program, self.patches) if scripts.exists() else None
-        programs.choose_backend(self.patches, "init_process_group", self._backend, self._groups_exist)
+        programs.choose_backend(self.patches, "init_process_group", self._default_backend, self._groups_exist)
         if settings.fixed_order:
             programs.choose_backend(self.patches, "new_group", self._backend_of_a_subgroup)
         self.patches.set(request, "attached", settings)
@@ -103,8 +104,9 @@ class _Attachment:
         return self._training.settings if self._training else self._settings
 
     def finish(self, error: BaseException | None) -> None:
-        if self._wants_help:
+        if self._wants_help or self.has_failed or self._is_a_fork():
             return
+        self.has_failed = error is not None
         self.program.close(error)
         if self._settings.wants_steps and not (error or self.program.has_recorded):
             raise InputError(
@@ -112,6 +114,14 @@ class _Attachment:
                 "or Megatron optimizer in this process, with a loss or a digest. If the program starts its own "
                 "workers, call megatron_det.attach() in each. If it has no optimizer, use megatron_det.Recorder."
             )
+
+    def _is_a_fork(self) -> bool:
+        """One that has begun a record of its own is a rank."""
+        return os.getpid() != self._pid and not self.program.records_here
+
+    def _default_backend(self, asked: str | None) -> str | None:
+        self.program.before_groups()
+        return self._backend(asked)
 
     def _backend(self, asked: str | None) -> str | None:
         if asked not in (None, "nccl", "gloo"):
@@ -129,6 +139,7 @@ class _Attachment:
 
     def _groups_exist(self) -> None:
         self._has_groups = True
+        self.program.after_groups()
         if self.settings.guarantee:
             determinism.check_ranks_agree()
 
@@ -143,15 +154,13 @@ class _Attachment:
         is_bystander = multiprocessing.parent_process() is not None or (
             not self._run_dir or (self._run_dir / HEADER).exists()
         )
-        if is_bystander and not (self._has_groups or self.program.has_recorded):
+        if is_bystander and not (self.is_under_run or self._has_groups or self.program.has_recorded):
             return
+        self.program.is_exiting = True
         try:
-            _end(getattr(sys, "last_value", self._exit))
+            _end(None if self.is_under_run else getattr(sys, "last_value", self._exit))
         except InputError as error:
-            with contextlib.suppress(OSError, ValueError):
-                sys.stdout.flush()
-                print(f"megatron-det: {error}", file=sys.stderr, flush=True)
-            os._exit(2)  # an exception here would leave the status at 0
+            refuse_at_exit(error)
 
 
 def _load_megatron(patches: Patches) -> None:
@@ -179,42 +188,26 @@ def run(script: str, argv: Sequence[str], nproc: int | None, *, is_module: bool 
         stack.preload()
         with Patches() as patches:
             _load_megatron(patches)  # once, for the ranks to inherit
-    return launcher.run_job(_rank_main, (script, list(argv), is_module), nproc, backend=None)
+    command = [sys.executable, "-m", "megatron_det", "run", *["-m"] * is_module, script, *argv]
+    return run_program(functools.partial(_rank_main, script, list(argv), is_module), command, nproc)
 
 
-def _rank_main(script: str, argv: list[str], is_module: bool = False) -> int:
+def _rank_main(script: str, argv: list[str], is_module: bool = False) -> None:
+    """If the script ends well, the record stays open until the process exits: a thread may still be training."""
     sys.argv = [script, *argv]
     attach()
-    assert _attached is not None
-    _attached.program.stops_when_asked = True
+    attached = _attached
+    assert attached is not None
+    attached.is_under_run = attached.program.stops_when_asked = True
     try:
-        _execute(script, is_module)
+        if is_module and not importlib.util.find_spec(script):
+            raise InputError(f"There is no module {script}. Check the name, and PYTHONPATH.")
+        interpreter.run_as_main(script, is_module=is_module)
     except BaseException as error:
-        _end(error)
-        raise
-    detach()
-    return 0
-
-
-_finished: list[object] = []
-"""Kept alive: freeing torch's DDP frees its gloo group under the GIL, which can deadlock."""
-
-
-def _execute(script: str, is_module: bool) -> None:
-    try:
-        if is_module:
-            _finished.append(runpy.run_module(script, run_name="__main__", alter_sys=True))
-        else:
-            _finished.append(runpy.run_path(script, run_name="__main__"))
-    except SystemExit as ending:
-        _finished.append(ending)
-        if ending.code == 2:  # argparse has said why
-            raise InputError(f"{script} refused its arguments.") from None
-        if ending.code:
-            raise RuntimeError(f"{script} exited with {ending.code!r}") from None
-    except ImportError as error:
-        if error.name == "megatron.training":
+        if not interpreter.status_of(error):
+            return
+        if attached is _attached:
+            attached.finish(error)
+        if isinstance(error, ImportError) and error.name == "megatron.training":
             scripts.load(Patches())  # which says where to get it
-        if is_module and str(error).startswith(f"No module named {script}"):
-            raise InputError(f"{error}. Check the name, and PYTHONPATH.") from None
         raise

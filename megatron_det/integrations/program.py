@@ -15,27 +15,33 @@ from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.integrations import discovery, interruption, recorder, request
 from megatron_det.integrations.claim import Claim
+from megatron_det.integrations.program_recorder import ProgramRecorder
 from megatron_det.integrations.settings import RunSettings
+from megatron_det.records.exchange import Exchange
+from megatron_det.records.mailbox import Mailbox, StoreExchange
 
 
 class Program:
     """Watches the process until a trainer that we know, or a `Recorder` of the program's own, takes over.
 
-    The record begins at the first step, and not at the first forward pass: there a pipeline's later stages are
-    still waiting for the first, and cannot join a collective.
+    Nothing says that its ranks step together, so they report through a `Mailbox`, and never by a collective.
+    Only --check-replicas has them wait for each other.
     """
 
     def __init__(self, settings: RunSettings, patches: Patches) -> None:
         from megatron.core.transformer.module import MegatronModule
 
         self.is_on_megatron_training = False
-        self.stops_when_asked = False
+        self.stops_when_asked = self.is_exiting = False
         self._settings, self._step = settings, 0
         self._made: list[weakref.ref[Any]] = []
         self._model: list[nn.Module] = []
         self._optimizers: list[Any] = []
         self._loss: torch.Tensor | None = None
         self._recorder: recorder.Recorder | None = None
+        self._uneven: ProgramRecorder | None = None
+        self._mailbox: Mailbox | None = None
+        self._pid: int | None = None
         self._exits = contextlib.ExitStack()
         self._is_taken_over = self._has_a_value = self._is_loading = False
         self._hooks, self._until_traced = Patches(), Patches()
@@ -59,7 +65,23 @@ class Program:
     def has_recorded(self) -> bool:
         if self._recorder and self._is_taken_over:
             return self._recorder._last_step is not None
-        return self._is_taken_over or self._has_a_value
+        if self._mailbox and self._mailbox.rank:  # rank 0 knows what the job has recorded
+            return True
+        return self._is_taken_over or self._has_a_value or bool(self._uneven and self._uneven.has_a_value)
+
+    @property
+    def records_here(self) -> bool:
+        """Whether this process has begun the record, and not one that it was forked from."""
+        return self._pid == os.getpid()
+
+    def before_groups(self) -> None:
+        """A store that is kept would hand a later default group the addresses of an earlier one."""
+        if self._pid is None:
+            self._mailbox = None
+
+    def after_groups(self) -> None:
+        if self._settings.wants_steps and self._pid is None:
+            self._mailbox = Mailbox()
 
     def while_loading(self, call: Any, given: dict[str, Any]) -> Any:
         """A hook around Megatron's load of a checkpoint, which may step the optimizer only to allocate its state."""
@@ -71,6 +93,10 @@ class Program:
         """Something else records from here on."""
         self._is_taken_over = True
         self._hooks.undo()
+        self._pid = os.getpid()
+        if self._uneven:
+            self._uneven.release()
+            self._uneven = None
         if self._recorder:
             self._recorder._release()
             self._recorder = None
@@ -84,13 +110,21 @@ class Program:
             return None
         made = recorder.Recorder(model=model, optimizer=optimizer, resumed_from=resumed_from)
         self._recorder = self._exits.enter_context(made)
+        self._the_mailbox()
         return made
 
     def close(self, error: BaseException | None) -> None:
         """The program has ended, with `error` or well."""
+        if self._mailbox:
+            self._mailbox.is_exiting = self.is_exiting
         if self._recorder and self._recorder._is_open:
             self._recorder._exchange.is_left = True  # another rank may have failed, and be anywhere
-        self._exits.__exit__(type(error) if error else None, error, None)
+            self._recorder._gather_the_end = self._the_mailbox().gather
+            self._exits.__exit__(type(error) if error else None, error, None)
+        elif self._is_uneven and not self._is_taken_over:
+            self._the_uneven().close(self._the_mailbox(), error)
+        elif self._mailbox and self._settings.check_replicas and not (error or self._is_taken_over):
+            self._mailbox.post(None, is_last=True)
         if not error:
             self._refuse_what_needs_a_trainer()
 
@@ -122,7 +156,7 @@ class Program:
         if entering is self._recorder:
             return
         self._refuse_what_needs_a_trainer()
-        if self._recorder and self._step:
+        if self._settings.wants_steps and self._step:
             raise InputError(
                 "The program enters a Recorder after an optimizer step, and that step has already begun a "
                 "record. Enter the Recorder before the first step."
@@ -134,23 +168,38 @@ class Program:
         made = [each for reference in self._made if (each := reference()) is not None]
         self._model[:], self._optimizers[:] = discovery.find(made)
 
-    def _new_recorder(self) -> recorder.Recorder:
+    @property
+    def _is_uneven(self) -> bool:
+        return bool(self._settings.run_dir) and not self._settings.check_replicas
+
+    def _the_mailbox(self) -> Mailbox:
+        self._mailbox = self._mailbox or Mailbox()
+        return self._mailbox
+
+    def _the_uneven(self) -> ProgramRecorder:
+        self._uneven = self._uneven or ProgramRecorder(self._settings, self._model, self._optimizers)
+        return self._uneven
+
+    def _the_recorder(self) -> recorder.Recorder:
         settings = self._settings
-        return recorder.Recorder(
+        self._recorder = self._recorder or recorder.Recorder(
             settings.run_dir, self._model, self._optimizers, resumed_from=0, **settings.recorder_options
         )
+        return self._recorder
 
     def _before_a_call(self, module: nn.Module) -> None:
-        if not (self._made and torch.is_grad_enabled()) or self._recorder:
+        if not (self._made and torch.is_grad_enabled()) or self._recorder or self._uneven:
             return
         if any(each.requires_grad for each in module.parameters()):
             self._until_traced.undo()
             self._find()
-            self._recorder = self._new_recorder()
-            self._recorder._trace_early()
+            if self._is_uneven:
+                self._the_uneven().trace_early(Exchange().rank)
+            else:
+                self._the_recorder()._trace_early()
 
     def _after_a_step(self, optimizer: Any, result: Any) -> None:
-        if self._is_loading:
+        if self._is_loading or self._pid not in (None, os.getpid()):
             return
         self._refuse_what_needs_a_trainer()
         known = [each for link in unchained(self._optimizers) for each in (link, inner_optimizer(link))]
@@ -161,18 +210,20 @@ class Program:
         if not self._step:
             self._begin()
         self._step += 1
-        if self._recorder:
-            loss, self._loss = self._loss, None
-            norm = result[1] if isinstance(result, tuple) else None  # Megatron's
-            line = self._recorder.step(self._step, {"loss": loss, "grad-norm": norm})
-            self._has_a_value |= bool(line) or not self._settings.run_dir
+        loss, self._loss = self._loss, None
+        metrics = {"loss": loss, "grad-norm": result[1] if isinstance(result, tuple) else None}  # Megatron's
+        if self._is_uneven:
+            self._the_uneven().step(self._the_mailbox(), self._step, metrics)
+        elif self._recorder:
+            self._has_a_value |= bool(self._recorder.step(self._step, metrics)) or not self._settings.run_dir
         if self.stops_when_asked and self._step == request.last_step():
             raise SystemExit(0)
 
     def _begin(self) -> None:
         self._until_traced.undo()
-        if self._settings.wants_steps:
-            self._recorder = self._recorder or self._new_recorder()
-            self._exits.enter_context(self._recorder)
-        else:
+        self._pid = os.getpid()
+        if self._settings.check_replicas:
+            self._the_recorder()._groups = StoreExchange(self._the_mailbox())
+            self._exits.enter_context(self._the_recorder())
+        elif not self._is_uneven:
             Claim(self._model, self._optimizers).check_everything(self._optimizers)

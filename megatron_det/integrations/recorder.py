@@ -20,10 +20,11 @@ from megatron_det.records.arguments import storable
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.changes import Changes
 from megatron_det.records.exchange import Exchange, Lockstep
+from megatron_det.records.final_state import FinalState
 from megatron_det.records.replicas import ReplicaCheck
 from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
-from megatron_det.records.state import Known, StateDigest
+from megatron_det.records.state import HeldState, Known, StateDigest
 from megatron_det.records.writer import RecordWriter
 
 before_entering: Callable[["Recorder"], None] | None = None
@@ -97,11 +98,14 @@ class Recorder:
         self._is_open = False
         self._last_step: int | None = None
         self._line: Line = {}
+        self._final: FinalState | None = None
+        self._gather_the_end: Callable[[Any], list[Any]] | None = None
 
     def __enter__(self) -> Self:
         if before_entering:
             before_entering(self)
-        self._exchange = Exchange(self._groups)
+        self._exchange = self._groups if isinstance(self._groups, Exchange) else Exchange(self._groups)
+        self._pid, self._has_trained = os.getpid(), False
         ranks = self._ranks = Lockstep(self._exchange)
         self._claim, self._last_step = Claim(self._model, self._optimizer), None
         try:
@@ -110,6 +114,7 @@ class Recorder:
             stalls.enter_context(jitter.if_requested())
             with ranks.keeping_faults():
                 self._changes = Changes(self._model, self._optimizer, self._patches)
+                self._final = FinalState(self._model, self._patches) if self._digest_interval else None
             self._follow("enter")
             trace = self._tracing.new_entry()
             with ranks.keeping_faults():
@@ -171,6 +176,9 @@ class Recorder:
             known = self._tracing.end_step(step, self._changes.optimizer, trained=trained, changed=changed)
             digests = None if changed else self._digests(step, known, trained)
             values = as_numbers(metrics)
+            if self._final and trained:
+                self._final.after_a_step()
+                self._has_trained = True
         shared = ranks.share(place := f"step {step}", (values, digests))
         line, reports = merged([each[0] for each in shared]), [each[1] for each in shared]
         if None in reports:
@@ -215,6 +223,8 @@ class Recorder:
             self._changes.accept()
             self._aux = AuxDigest(self._model, optimizer, shards, self._grad_scaler)
             self._tracing.follow(optimizer, shards)
+            if self._final:
+                self._final.follow(shards, HeldState(shards), self._aux)
             self._claim.check_everything(optimizer)
         check_ranks_claim_the_same(self._ranks.share(place, self._claim.guarantee.label))
         self._state = StateDigest(self._model, optimizer, self._exchange, shards)
@@ -226,20 +236,26 @@ class Recorder:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         self._is_open = False
-        self._release()
+        if os.getpid() != self._pid:  # a fork of the program's leaves the record to its parent
+            return
         if kind is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
             # The other ranks may be anywhere, so there is no collective to join.
             self._abandon(kind)
             return
+        ending = None
+        with self._ranks.keeping_faults():
+            ending = self._final.local() if self._final and self._has_trained else None
+        self._release()
         try:
-            self._ranks.share("the end")
+            endings = self._ranks.share("the end", ending)
+            endings = self._gather_the_end(ending) if self._gather_the_end else endings
         except BaseException as fault:
             self._abandon(type(fault))
             raise
         writer, self._writer = self._writer, None
         with self._ranks.keeping_faults():
             if writer:
-                writer.close(None)
+                writer.close(None, FinalState.combine(endings) if len(endings) == self._exchange.size else {})
         self._ranks.share("the end")
 
     def _trace_early(self) -> None:

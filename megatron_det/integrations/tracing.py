@@ -10,6 +10,7 @@ from megatron_det.compat.megatron.parameters import Model, chunks_of
 from megatron_det.compat.megatron.shards import Shard, owned_shards
 from megatron_det.errors import InputError
 from megatron_det.records.exchange import Exchange, Lockstep
+from megatron_det.records.mailbox import Mailbox
 from megatron_det.records.state import Known
 from megatron_det.trace import targets
 from megatron_det.trace.capture import Capture
@@ -59,7 +60,7 @@ class Tracing:
                 look.is_due = look.target.step == 1
 
     def begin(
-        self, run_dir: Path, trace_id: str, exchange: Exchange, optimizer: Any, shards: list[Shard]
+        self, run_dir: Path, trace_id: str, exchange: Exchange | Mailbox, optimizer: Any, shards: list[Shard]
     ) -> None:
         everyone = range(exchange.size)
         traced = everyone if self._ranks is None else self._ranks
@@ -79,9 +80,14 @@ class Tracing:
 
     def check_targets(self, ranks: Lockstep) -> None:
         """Every rank calls it."""
+        self.check_found(ranks.share("enter", self.targets_found()))
+
+    def targets_found(self) -> list[str]:
         names = [look.target.module for look in self._looks]
-        found = [name for name in names if self._tracer and self._tracer.has(name)]
-        targets.check_found(self._looks, ranks.share("enter", found))
+        return [name for name in names if self._tracer and self._tracer.has(name)]
+
+    def check_found(self, of_each_rank: list[list[str]]) -> None:
+        targets.check_found(self._looks, of_each_rank)
 
     def follow(self, optimizer: Any, shards: list[Shard]) -> None:
         """The model or the optimizer has changed, between two steps."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 # `verify` sets this for its second launch.
 VARIABLE = "MEGATRON_DET_JITTER"
+_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -27,11 +28,17 @@ def stalling(longest: float = 0.004, period: float = 0.04) -> Iterator[None]:
     try:
         yield
     finally:
-        done.set()
-        thread.join()
+        if thread.is_alive():  # which it is not in a fork, where it may have left the event locked
+            done.set()
+            thread.join()
 
 
 def if_requested() -> contextlib.AbstractContextManager[None]:
     """Nothing, in a process that already stalls."""
     is_due = os.environ.get(VARIABLE) == "1" and all(each.name != "jitter" for each in threading.enumerate())
     return stalling() if is_due else contextlib.nullcontext()
+
+
+def start_if_requested() -> None:
+    """For the rest of the process."""
+    _for_good.enter_context(if_requested())

@@ -9,25 +9,24 @@ from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.errors import InputError, ReplicaDriftError
-from megatron_det.launch import jitter
+from megatron_det.launch import jitter, variables
 from megatron_det.launch.local_ranks import start_ranks
 from megatron_det.launch.processes import Output, run_command
 
 #: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
 SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
 
-_FROM_SLURM = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_NTASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+#: The file in which the ranks of `run` tell it of a failure.
+FAILURES = "MEGATRON_DET_FAILURES"
 
 
 def is_one_rank_of_a_job() -> bool:
     """Whether torchrun, or srun with several tasks, started this process."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return True
-    return "SLURM_PROCID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    return bool(variables.of_this_rank())
 
 
 def started_by_us() -> bool:
-    return multiprocessing.parent_process() is not None
+    return FAILURES in os.environ or multiprocessing.parent_process() is not None
 
 
 def world_size(nproc: int | None) -> int:
@@ -38,7 +37,7 @@ def world_size(nproc: int | None) -> int:
         return nproc or 1
     if nproc is not None:
         raise InputError("--nproc starts ranks, and torchrun or Slurm has already done so. Drop --nproc.")
-    return int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"])
+    return int(variables.of_this_rank()["WORLD_SIZE"])
 
 
 def native_backend() -> str:
@@ -100,9 +99,8 @@ def run_job(
 
 
 def adopt_slurm_variables() -> None:
-    if "RANK" not in os.environ:
-        os.environ.update({name: os.environ[source] for name, source in _FROM_SLURM.items()})
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+    os.environ.update(variables.of_this_rank())
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise InputError(
             f"{' and '.join(missing)} must be set, so that the ranks can find each other. "
             "Export the first node's address and a free port, or start the job with torchrun."

@@ -24,8 +24,18 @@ def start_ranks(
 
     Raises `ProcessFailure` if a rank raises, dies or does not finish in time.
     """
-    import torch.distributed as dist
+    listener, envs = rendezvous(nproc, env or {})
+    with processes.started(start_method, envs) as ranks:
+        store = serve(listener)
+        for rank in ranks:
+            rank.submit(_call_and_finish, function, args)
+        results = _collect(ranks, timeout)
+        del store
+        return results
 
+
+def rendezvous(nproc: int, env: Mapping[str, str]) -> tuple[socket.socket, list[dict[str, str]]]:
+    """The socket at which the ranks will meet, and each one's environment."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     variables = {
@@ -38,19 +48,19 @@ def start_ranks(
         "TORCHELASTIC_RESTART_COUNT": "0",
         "WORLD_SIZE": str(nproc),
         "LOCAL_WORLD_SIZE": str(nproc),
-        **(env or {}),
+        **env,
     }
-    envs = [{**variables, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
-    with processes.started(start_method, envs) as ranks:
-        # Served only now, because its thread must not exist when the ranks are forked.
-        store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        for rank in ranks:
-            rank.submit(_call_and_finish, function, args)
-        results = _collect(ranks, timeout)
-        del store
-        return results
+    return listener, [{**variables, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
+
+
+def serve(listener: socket.socket) -> Any:
+    """The ranks' store. Its thread must not exist when they are forked."""
+    import torch.distributed as dist
+
+    host, port = listener.getsockname()
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def _call_and_finish(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

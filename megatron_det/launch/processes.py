@@ -130,7 +130,7 @@ def started(
 def run_command(command: Sequence[str], env: Mapping[str, str], output: Output) -> int:
     """Run a program to its end, and return its exit status."""
     with started("fork", [env], output, grace=10) as (process,):
-        process.submit(_become, command)
+        process.submit(become, command)
         return process.wait()
 
 
@@ -177,8 +177,7 @@ class _Termination:
 def _start(connection: Connection, env: dict[str, str], output: Output, is_fresh: bool) -> None:
     # A group of its own: Ctrl-C reaches the parent alone, who ends this process together with its children.
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end when the parent does
+    end_with_the_parent()
     if isinstance(signal.getsignal(signal.SIGTERM), _Termination):  # inherited through a fork
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     atexit._clear()
@@ -194,13 +193,16 @@ def _start(connection: Connection, env: dict[str, str], output: Output, is_fresh
         os.dup2(file, 2)
     if is_fresh:
         os.set_inheritable(fd := connection.fileno(), True)
-        _become(
-            [sys.executable, "-c", f"from {__name__} import Connection, _serve; _serve(Connection({fd}))"]
-        )
+        become([sys.executable, "-c", f"from {__name__} import Connection, _serve; _serve(Connection({fd}))"])
     _serve(connection)
 
 
-def _become(command: Sequence[str]) -> NoReturn:
+def end_with_the_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def become(command: Sequence[str]) -> NoReturn:
     try:
         os.execvp(command[0], list(command))
     except OSError as error:

@@ -201,10 +201,20 @@ def compare_runs(a: Run, b: Run) -> Comparison:
             f"{a.path} and {b.path} have no metric in common at any step. Record the same metrics in both."
         )
 
+    at_the_end = a.span.last == b.span.last
+    late = list(line_differences(a.span.last, a.final, b.final)) if at_the_end and not firsts else []
+    firsts.update({each.metric: each for each in late})
+    differing_steps += bool(late)
+
     metrics, left_out = in_order(seen.compared), seen.left_out()
     recorded = {*metrics, *(each.metric for each in left_out)}
     notes = [*_about_the_records(a, b), *coverage.describe_not_finite(seen.not_finite)]
     notes += [*coverage.describe_left_out(left_out), *coverage.describe_digests(recorded)]
+    notes += [coverage.CAUSES[each.metric] for each in late]
+    if at_the_end and a.finished and b.finished and bool(a.final) != bool(b.final):
+        notes.append(
+            f"Not compared: the state when training ended, which only {(a if a.final else b).path} has."
+        )
     if seen.measured:
         notes.append(f"Not compared: {', '.join(in_order(seen.measured))} (time or memory).")
     step = next((difference.step for difference in firsts.values()), steps[-1])

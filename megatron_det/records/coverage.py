@@ -5,8 +5,22 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megatron_det.records.metrics import AUX_STATE, DIGESTS, STATE, in_order, is_measurement
+from megatron_det.records.metrics import (
+    AUX_STATE,
+    DIGESTS,
+    FINAL_STATE,
+    OTHER_MODULES,
+    STATE,
+    in_order,
+    is_measurement,
+)
 from megatron_det.records.steps import Line, Span, Value
+
+CAUSES = {
+    FINAL_STATE: "Every step agrees, so the program changed the model or the optimizer after its last step.",
+    OTHER_MODULES: "A module that no optimizer updates, such as an average of the weights, ends with other values.",
+}
+"""What a difference means that shows only when training has ended."""
 
 
 @dataclasses.dataclass(frozen=True)

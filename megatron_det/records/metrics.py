@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 STATE, AUX_STATE = "state", "aux-state"
 DIGESTS = (STATE, AUX_STATE)
+FINAL_STATE, OTHER_MODULES = "final-state", "other-modules"
+FINAL_DIGESTS = (FINAL_STATE, OTHER_MODULES)
+"""These are in no step's line, but in the launch that has ended."""
 
 _EVALUATIONS = ("validation ", "test ")
 # The order in which a step computes them. Other metrics come after the loss, and evaluation results last.

@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.files import read_lines, read_text
-from megatron_det.records.metrics import DIGESTS
+from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS
 from megatron_det.records.steps import Line as Line
 from megatron_det.records.steps import Span, StepsOnDisk
 from megatron_det.records.steps import Value as Value
@@ -57,6 +57,14 @@ class Run:
     def step_count(self) -> int | None:
         """How many lines there should be. None if the last launch is older than this field, or did not end."""
         return self.launches[-1].get("step_count")
+
+    @property
+    def final(self) -> Line:
+        """The digests that were taken when training ended. Older records have none."""
+        trained = [launch for launch in self.launches if launch.get("final")]
+        final = trained[-1]["final"] if trained else {}
+        is_current = self.finished and final.get("step") == self.span.last
+        return {name: str(final[name]) for name in FINAL_DIGESTS if is_current and name in final}
 
     @property
     def traced(self) -> bool:
@@ -189,7 +197,7 @@ def _read_header(path: Path) -> dict[str, Any]:
 def _is_launch(launch: object) -> bool:
     return (
         isinstance(launch, dict)
-        and all(isinstance(launch.get(name), dict | None) for name in ("arguments", "platform"))
+        and all(isinstance(launch.get(name), dict | None) for name in ("arguments", "platform", "final"))
         and all(launch.get(name) is None or _is_step(launch[name]) for name in _NUMBERS)
     )
 

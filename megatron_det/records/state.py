@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -30,17 +31,7 @@ class StateDigest:
     ) -> None:
         self._exchange = exchange
         self.shards = owned_shards(model, optimizer) if shards is None else shards
-        families: dict[Any, list[Shard]] = defaultdict(list)
-        self._undeclared: list[Piece] = []
-        for shard in self.shards:
-            if shard.of.is_copy or not shard.numel:
-                continue
-            if (scope := replica_scope(shard)) is None:
-                self._undeclared.append((shard, 0, shard.numel))
-            else:
-                families[scope, shard.of.is_expert, shard.sharding].append(shard)
-
-        signed = {signature(key, family): family for key, family in families.items()}
+        signed, self._undeclared = _families(self.shards)
         held = exchange(list(signed))
         self._assigned: list[Piece] = []
         for name, family in signed.items():
@@ -66,6 +57,45 @@ class StateDigest:
     def __call__(self) -> str:
         """The digest of the state now, on every rank."""
         return self.combine(self._exchange(self.local()))
+
+
+class HeldState:
+    """The same digest, where each rank reads all that it holds, and replicas find each other in `combine`.
+
+    It needs no agreement between the ranks, and it also covers replicas that differ.
+    """
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._signed, self._undeclared = _families(shards)
+        self._pieces = [(shard, 0, shard.numel) for family in self._signed.values() for shard in family]
+
+    def local(self, known: Known | None = None) -> tuple[dict[str, int], int]:
+        terms = iter(digest_pieces([*self._pieces, *self._undeclared], known))
+        sums = {name: sum(itertools.islice(terms, len(each))) & MASK for name, each in self._signed.items()}
+        return sums, sum(terms) & MASK
+
+    @staticmethod
+    def combine(contributions: Sequence[Sequence[Any]]) -> str:
+        """The first holder's terms, plus how each other holder departs from them."""
+        firsts: dict[str, int] = {}
+        total = sum({whole for _, whole in contributions})
+        for rank, (sums, _) in enumerate(contributions):
+            total += key_of(f"rank {rank}") * sum(v - firsts.setdefault(name, v) for name, v in sums.items())
+        return f"{(total + sum(firsts.values())) & MASK:016x}"
+
+
+def _families(shards: list[Shard]) -> tuple[dict[str, list[Shard]], list[Piece]]:
+    """The shards that may have replicas, by signature, and those of which nothing says so."""
+    families: dict[Any, list[Shard]] = defaultdict(list)
+    undeclared: list[Piece] = []
+    for shard in shards:
+        if shard.of.is_copy or not shard.numel:
+            continue
+        if (scope := replica_scope(shard)) is None:
+            undeclared.append((shard, 0, shard.numel))
+        else:
+            families[scope, shard.of.is_expert, shard.sharding].append(shard)
+    return {signature(key, family): family for key, family in families.items()}, undeclared
 
 
 def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[int]:

@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +99,8 @@ class RecordWriter:
                 f"in {self._superseded}. Check that the checkpoint restores the data order and random state."
             )
 
-    def close(self, error: str | None) -> None:
-        """Record how the launch ended. `error` names the exception, if there was one."""
+    def close(self, error: str | None, final: Mapping[str, str] | None = None) -> None:
+        """Record how the launch ended. `error` names the exception, if any. `final` has its last digests."""
         with self._files, self._writing():
             if self._header is None:
                 return
@@ -111,6 +111,8 @@ class RecordWriter:
             )
             if error:
                 self._launch["error"] = error
+            elif final:
+                self._launch["final"] = {"step": self._last_step, **final}
             self._write_header()
 
     def _write_line(self, data: bytes) -> None:

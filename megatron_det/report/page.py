@@ -9,7 +9,7 @@ from typing import Any
 from megatron_det.files import write_atomically
 from megatron_det.records import fingerprint
 from megatron_det.records.compare import Comparison
-from megatron_det.records.metrics import DIGESTS
+from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS
 from megatron_det.records.steps import describe_steps, paired
 from megatron_det.report import charts, module_map
 from megatron_det.report.charts import Chart, Series
@@ -43,7 +43,7 @@ def render(comparison: Comparison) -> str:
     )
     a, b = comparison.a, comparison.b
     metrics = [metric for metric in comparison.metrics if metric not in DIGESTS]
-    differing = [each.metric for each in comparison.differences if each.metric not in DIGESTS]
+    differing = [each.metric for each in comparison.differences if each.metric not in DIGESTS + FINAL_DIGESTS]
     span = min(a.span.first, b.span.first), max(a.span.last, b.span.last)
     shown = list(dict.fromkeys(differing[:_MOST_CURVES] + metrics[:_MOST_CURVES]))
     whole = Drawn(paired(a.steps, b.steps), shown, span)

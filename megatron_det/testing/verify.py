@@ -13,6 +13,7 @@ from megatron_det.integrations import outputs, request
 from megatron_det.integrations.flags import split_flags
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison, in_order, is_measurement
+from megatron_det.records.metrics import FINAL_DIGESTS
 from megatron_det.records.run import STEPS, Run, load_run
 from megatron_det.trace import compare_with_traces
 from megatron_det.trainer import arguments
@@ -74,6 +75,8 @@ class Recipe:
             command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
             status = launcher.launch_afresh([*command, *self.flags], env, 2, perturbed=perturbed)
         if (run_dir / STEPS).exists():
+            if status == _UNUSABLE:
+                print(f"megatron-det verify: a launch ended with status {status}", file=sys.stderr)
             if status:
                 raise LaunchFailed(status)
         elif not status:
@@ -161,7 +164,9 @@ def _with_operator(comparison: Comparison, rerun: Callable[[str, list[str]], Com
 
 
 def _with_module(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
-    if not comparison.first or (comparison.origin and comparison.origin.step <= comparison.first.step):
+    if not comparison.first or comparison.first.metric in FINAL_DIGESTS:
+        return comparison
+    if comparison.origin and comparison.origin.step <= comparison.first.step:
         return comparison
     first, last = comparison.steps_to_trace()
     try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.compare import Comparison, line_differences
-from megatron_det.records.metrics import AUX_STATE, is_evaluation
+from megatron_det.records.metrics import AUX_STATE, FINAL_DIGESTS, is_evaluation
 from megatron_det.records.steps import describe_steps
 from megatron_det.text import name_ranks
 from megatron_det.trace import spread
@@ -32,6 +32,8 @@ class Diagnosis:
         self.origin = self._find_origin()
 
         first = comparison.first
+        if first and first.metric in FINAL_DIGESTS:  # it comes after every step
+            first = None
         if not self.steps and not self._same_layout and not self.notes:
             self.notes.append("The runs traced no step in common. Give both the same --trace-steps.")
         elif first and is_evaluation(first.metric) and not (self.origin and self.origin.step <= first.step):

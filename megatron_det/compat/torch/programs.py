@@ -1,5 +1,7 @@
 """Watching a program that does not know of us. For every version of torch."""
 
+import contextlib
+import datetime
 import functools
 import inspect
 import sys
@@ -53,6 +55,36 @@ def after_construction(patches: Patches, kind: type, see: Callable[[Any], None])
         see(self)
 
     patches.set(kind, "__init__", __init__)
+
+
+def when_modules_get_tensors(patches: Patches, see: Callable[[nn.Module], None]) -> None:
+    """Call `see(module)` when it is given a parameter or a buffer, is copied or is unpickled.
+
+    `see` runs outside the program's modes, such as `torch.device("meta")`.
+    """
+    restore = nn.Module.__setstate__
+
+    def notice(module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                see(module)
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        restore(self, state)
+        notice(self)
+
+    patches.keep(nn.modules.module.register_module_parameter_registration_hook(notice))
+    patches.keep(nn.modules.module.register_module_buffer_registration_hook(notice))
+    patches.set(nn.Module, "__setstate__", __setstate__)
+
+
+def close_connections(gloo: Any) -> None:
+    """Have whoever waits for this rank in that gloo backend fail. gloo has no call for it, but a timeout does it."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:  # some may have left
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1).wait(
+                datetime.timedelta(milliseconds=1)
+            )
 
 
 def before_module_calls(patches: Patches, see: Callable[[nn.Module], None]) -> None:

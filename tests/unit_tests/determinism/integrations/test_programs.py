@@ -34,6 +34,7 @@ def _run(script, *argv):
 
     with record_native_sums() as sums:
         attachment._rank_main(str(script), list(map(str, argv)))
+        attachment.detach()
     return len(sums)
 
 
@@ -148,7 +149,7 @@ TRAINS = "model = nn.Linear(4, 4); train(model, torch.optim.SGD(model.parameters
     [
         ("", "--deterministic-mode", "no step recorded"),
         (TRAINS, "--layout-invariant", "megatron_det.LayoutInvariance"),
-        (TRAINS + "; sys.exit(3)", "--deterministic-mode", "exited with 3"),
+        (TRAINS + "; sys.exit(3)", "--deterministic-mode", "SystemExit: 3"),
     ],
 )
 def test_a_program_that_is_refused_or_fails_leaves_no_finished_record(tmp_path, text, flag, message):
