@@ -72,7 +72,7 @@ class Shards:
             TensorShards.__init__(model, built, self, real, collection)
 
         shard_state.hook_models(build, patches)
-        shard_state.load_duplicates(patches)
+        shard_state.allow_duplicates(patches)
 
     def attach(self, model: Sequence[Any], patches: Patches) -> None:
         """Have each shard take part in the sums over tensor-parallel ranks that end a step."""
@@ -114,7 +114,7 @@ class Shards:
             ("_update_router_expert_bias", "tp_dp_cp", "tp_dp_cp_group"),
         ):
             ddp.replace_in_finalize(model, name, functools.partial(for_each_shard, group, keyword), patches)
-        shard_state.load_duplicates(patches)
+        shard_state.allow_duplicates(patches)
 
 
 class TensorShards(nn.Module):

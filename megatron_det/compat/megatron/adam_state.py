@@ -22,7 +22,7 @@ def install(patches: Patches) -> None:
 
 def start(optimizer: Any) -> None:
     """Give an Adam that has no state the one that its first update would begin from."""
-    if any(optimizer.state.values()):
+    if any(optimizer.state.values()) or not any(group["params"] for group in optimizer.param_groups):
         return
     if is_a(optimizer, "HybridDeviceOptimizer"):
         for part in optimizer.sub_optimizers:

@@ -103,17 +103,17 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
 
     state = dict_list_map_outplace(filled, wanted)
     saved = list(_dicts(loaded["optimizer"]))
-    steps = [part[key] for key in ("common_step", "step") for part in saved if key in part]
+    steps = [float(part[key]) for key in ("common_step", "step") for part in saved if part.get(key) is not None]
     scalers = [part["grad_scaler"] for part in saved if part.get("grad_scaler")]
     for part in _dicts(state):
         if scalers and "grad_scaler" in part:
             part["grad_scaler"] = copy.deepcopy(scalers[0])
         if steps and "param_groups" in part:
             if "state" in part and optimizer.USING_PYTORCH_OPTIMIZER:
-                part["state"]["common_step"] = torch.tensor(float(steps[0]))
+                part["state"]["common_step"] = torch.tensor(max(steps))
             else:
                 for group in part["param_groups"]:
-                    group["step"] = int(steps[0])
+                    group["step"] = int(max(steps))
     return state
 
 

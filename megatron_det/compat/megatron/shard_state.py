@@ -94,23 +94,46 @@ def hook_models(build: Callable[[Any, Callable[..., Any], dict[str, Any]], None]
     patches.set(GPTModel, "__init__", hooked)
 
 
-def load_duplicates(patches: Patches) -> None:
+def allow_duplicates(patches: Patches) -> None:
+    """A rank's shards each have a copy of the replicated weights, which Megatron's checkpoints do not expect."""
+    _save_once(patches)
+    _load_into_each(patches)
+
+
+def _name(leaf: Any) -> str:
+    return repr((leaf.key, leaf.global_offset, getattr(leaf, "flattened_range", None)))
+
+
+def _save_once(patches: Patches) -> None:
+    """A fully parallel save picks the rank that writes a tensor, and would have it write every copy."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
+
+    def keep_the_first(call: Callable[[], Any], given: dict[str, Any]) -> None:
+        call()
+        written = set()
+        for leaf in nested_values(given["sharded_state_dict"]):
+            if hasattr(leaf, "local_shape") and leaf.replica_id == 0:
+                leaf.replica_id = int(_name(leaf) in written)
+                written.add(_name(leaf))
+
+    patches.wrap(fully_parallel, "distribute_main_replicas_with_precomputed_distribution", keep_the_first)
+
+
+def _load_into_each(patches: Patches) -> None:
     """Shards of one rank ask for the same replicated weights, and torch's loader would fill only the first."""
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy as Strategy
 
     load = Strategy.load
 
-    def name(leaf: Any) -> str:
-        return repr((leaf.key, leaf.global_offset, getattr(leaf, "flattened_range", None)))
-
     def load_once(strategy: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
-        firsts = {name(leaf): leaf for leaf in reversed(list(nested_values(wanted)))}
+        firsts = {_name(leaf): leaf for leaf in reversed(list(nested_values(wanted)))}
         loaded = load(strategy, dict(firsts), *args, **kwargs)
 
         def value(leaf: Any) -> Any:
-            found = loaded[name(leaf)]
-            if leaf is firsts[name(leaf)]:
+            found = loaded[_name(leaf)]
+            if leaf is firsts[_name(leaf)]:
                 return found
             return (
                 leaf.data.copy_(found)

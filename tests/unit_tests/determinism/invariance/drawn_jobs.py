@@ -26,9 +26,9 @@ class Job:
     resuming: Launch
 
 
-def seeds(*, quick):
+def seeds(*quick):
     """For a longer search, set DRAWN_JOBS to a range of seeds, such as 0:500."""
-    return range(*map(int, os.environ.get("DRAWN_JOBS", str(quick)).split(":")))
+    return range(*map(int, os.environ["DRAWN_JOBS"].split(":"))) if "DRAWN_JOBS" in os.environ else quick
 
 
 def draw(seed, *, engine):

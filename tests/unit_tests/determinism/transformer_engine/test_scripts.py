@@ -39,6 +39,7 @@ def test_evaluating_leaves_the_models_statistics_as_they_were(model, tmp_path, d
     assert trained("control", "--eval-interval 1") != trained("plain", "--eval-interval 100")
 
 
-@pytest.mark.parametrize("seed", drawn_jobs.seeds(quick=3))
+# 10 saves below the reference TP size on several replicas. 11 has no expert on the first stage.
+@pytest.mark.parametrize("seed", drawn_jobs.seeds(10, 11))
 def test_a_drawn_job_has_the_same_bits_on_any_layout(seed, tmp_path, device):
     drawn_jobs.compare(drawn_jobs.draw(seed, engine=True), tmp_path)
