@@ -26,6 +26,7 @@ def install(patches: Patches) -> None:
     _accept_force_all_reduce(patches)
     _allow_sequence_parallel_norms(patches)
     _wait_for_fsdp_on_gloo(patches)
+    _gather_bytes_on_gloo(patches)
     _skip_lone_reduction(patches)
     _name_a_class_for_fsdp(patches)
     _find_stragglers_on_the_gpu(patches)
@@ -223,3 +224,18 @@ def _wait_for_fsdp_on_gloo(patches: Patches) -> None:
             manager.wait()
 
     patches.set(buffers, "_coalescing_manager", waiting)
+
+
+def _gather_bytes_on_gloo(patches: Patches) -> None:
+    """With FP8 weights, DDP (0.16 to 0.21) gathers buckets of two types in one call, and gloo converts them to one."""
+    from megatron.core.distributed import param_and_grad_buffer
+
+    gather = param_and_grad_buffer.dist_all_gather_func
+
+    @functools.wraps(gather)
+    def as_bytes(whole: torch.Tensor, mine: torch.Tensor, group: Any, **options: Any) -> Any:
+        if dist.get_backend(group) == "gloo":
+            whole, mine = whole.view(torch.uint8), mine.view(torch.uint8)
+        return gather(whole, mine, group=group, **options)
+
+    patches.set(param_and_grad_buffer, "dist_all_gather_func", as_bytes)

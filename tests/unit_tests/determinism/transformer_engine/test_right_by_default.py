@@ -3,6 +3,11 @@
 import functools
 
 import pytest
+import torch
+
+from megatron_det.compat import stack
+from megatron_det.compat.megatron import scales
+from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import steps
 from .recipes import FP8, FSDP, LLAMA, SHARDED, launch
@@ -66,16 +71,51 @@ def test_params_norm_counts_each_main_weight_once(run):
         assert found == pytest.approx(expected, rel=1e-4 if name == "fp16" else 1e-5), name
 
 
+def test_fp8_weights_are_gathered_whole_on_native_collectives(device, tmp_path):
+    found = []
+    for name, flags in (("plain", ""), ("gathered", f"--fp8-param-gather {SHARDED}")):
+        launch(1, f"--deterministic-mode {FP8} tensorwise --train-iters 2 --run-dir {tmp_path / name} {flags}")
+        found.append(steps(tmp_path / name)[1]["grad-norm"])
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
+
+
+def _reload_moments_in_fp8():
+    """About one scale in a hundred comes back otherwise. Returns how many moments differ, before and after."""
+    from transformer_engine.pytorch.optimizers import FusedAdam
+
+    torch.manual_seed(0)
+    model = torch.nn.ParameterList(torch.randn(8, device=stack.device()) for _ in range(400))
+    saver, loader = (
+        FusedAdam(model.parameters(), exp_avg_dtype=torch.uint8, exp_avg_sq_dtype=torch.uint8) for _ in range(2)
+    )
+    for parameter in model:
+        parameter.grad = torch.randn_like(parameter)
+    saver.step()
+    loader.load_state_dict(saver.state_dict())
+
+    def differing():
+        pairs = ((saver.state[p][name], loader.state[p][name]) for p in model for name in saver.state[p])
+        return sum(not torch.equal(a.dequantize(), b.dequantize()) for a, b in pairs)
+
+    before = differing()
+    scales.restore(model, loader, scales.find(model, saver))
+    return before, differing()
+
+
+def test_moments_in_fp8_come_back_only_with_their_scales(device):
+    ((before, after),) = run_on_ranks(_reload_moments_in_fp8, 1)
+    assert before > 0 == after
+
+
 def scale_each_replica(model):
     model[0].config.tp_only_amax_red = True
 
 
 def as_before_0_21():
-    """Megatron's own load does not go back to the main weights."""
+    """Megatron's own load does not go back to the main weights, and loses scales as it does with MXFP8."""
+    from megatron.core.models.gpt import GPTModel
     from megatron.core.optimizer import optimizer
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-
-    from megatron_det.compat import stack
 
     stack.restore()
     name = "quantize_and_sync_model_params_from_main_params"
@@ -84,12 +124,17 @@ def as_before_0_21():
     stack.prepare()
     setattr(optimizer.MegatronOptimizer, name, lambda self: None)
 
+    def load_lossily(self, *args, **kwargs):
+        result = torch.nn.Module.load_state_dict(self, *args, **kwargs)
+        self.decoder.layers[0].mlp.linear_fc1.weight._scale_inv.mul_(2)
+        return result
+
+    GPTModel.load_state_dict = load_lossily
+
 
 def as_before_engine_2_19():
     """FusedAdam skips an empty group before it counts the step."""
     from megatron.core.optimizer import Adam
-
-    from megatron_det.compat import stack
 
     stack.restore()
     step = Adam.step
@@ -110,9 +155,9 @@ RESUMES = {
     "no update yet, sharded": (2, AWARE_IN_FP16, {}),
     "no update yet, offloaded": (2, f"{AWARE_IN_FP16} --optimizer-cpu-offload", {}),
     "offloaded": (2, f"{LLAMA} {AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0.5", {}),
-    "moments in FP8": (2, f"{LLAMA} {AWARE} --num-layers 4 --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8", {}),
+    "moments in FP8": (2, f"{LLAMA} {AWARE} --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8", {}),
     "scales for each replica": (2, f"{FP8} delayed", {"plant": scale_each_replica}),
-    "quantised weights": (2, f"{FP8} blockwise --fp8-param-gather {SHARDED}", {"before": as_before_0_21}),
+    "quantised weights": (2, f"{FP8} tensorwise --fp8-param-gather {SHARDED}", {"before": as_before_0_21}),
     # Only the last stage has norms, which are a group for want of weight decay.
     "an empty group": (
         2,
