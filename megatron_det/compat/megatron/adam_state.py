@@ -1,4 +1,4 @@
-"""Adam makes its state at its first update, and a checkpoint needs it earlier. This holds from 0.16 to 0.21."""
+"""Checkpoints of an Adam that has no state yet, or none for some parameters. This holds from 0.16 to 0.21."""
 
 import copy
 import functools
@@ -17,7 +17,8 @@ def install(patches: Patches) -> None:
     _resume_torch_adam(patches)
     _save_before_the_first_update(patches)
     _save_empty_fsdp_shards(patches)
-    count_steps_of_empty_groups(patches)
+    _count_steps_of_empty_groups(patches)
+    _load_beside_empty_groups(patches)
 
 
 def start(optimizer: Any) -> None:
@@ -34,7 +35,8 @@ def start(optimizer: Any) -> None:
             for parameter in group["params"]:
                 optimizer.state[parameter] = _first_state(parameter, group)
         elif is_a(optimizer, "FusedAdam"):
-            group["step"] = torch.zeros(1, dtype=torch.int, device="cuda") if optimizer.capturable else 0
+            zero = torch.zeros(1, dtype=torch.int, device="cuda") if optimizer.capturable else 0
+            group.setdefault("step", zero)  # An optimizer with no parameters has a count, and no state.
             for parameter in group["params"]:
                 if hasattr(optimizer, "store_param_remainders"):  # Transformer Engine's, and not Apex's
                     remainders = optimizer.store_param_remainders and parameter.dtype == torch.bfloat16
@@ -159,7 +161,7 @@ def _save_empty_fsdp_shards(patches: Patches) -> None:
     patches.set(DistributedOptimizer, "sharded_param_state_fsdp_dtensor", with_empty_shards)
 
 
-def count_steps_of_empty_groups(patches: Patches) -> None:
+def _count_steps_of_empty_groups(patches: Patches) -> None:
     """Apex's FusedAdam, and Transformer Engine's up to 2.18, count no steps for a group that is empty on a rank.
 
     A checkpoint takes the counts from rank 0, so the ranks that do hold the group would resume at step 0.
@@ -179,3 +181,28 @@ def count_steps_of_empty_groups(patches: Patches) -> None:
         return loss
 
     patches.set(Adam, "step", counting)
+
+
+def _load_beside_empty_groups(patches: Patches) -> None:
+    """Main weights are saved as a list for each group. An empty list is set apart, and a load cannot merge it back."""
+    from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
+    from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params as Optimizer
+
+    describe, load, key = Optimizer.sharded_state_dict, Optimizer.load_state_dict, "fp32_from_fp16_params"
+
+    @functools.wraps(describe)
+    def by_index(*args: Any, **kwargs: Any) -> Any:
+        described = describe(*args, **kwargs)
+        if not all(groups := described[key]):
+            populated = {index: group for index, group in enumerate(groups) if group}
+            described[key] = populated or LocalNonpersistentObject(groups)
+        return described
+
+    @functools.wraps(load)
+    def as_lists(self: Any, state_dict: dict[str, Any]) -> None:
+        if isinstance(groups := state_dict.get(key), dict):
+            state_dict[key] = [groups.get(index, []) for index in range(len(self.fp32_from_float16_groups))]
+        load(self, state_dict)
+
+    patches.set(Optimizer, "sharded_state_dict", by_index)
+    patches.set(Optimizer, "load_state_dict", as_lists)

@@ -10,7 +10,7 @@ from megatron_det.compat.megatron import scales
 from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import steps
-from .recipes import FP8, FSDP, LLAMA, SHARDED, launch
+from .recipes import EP, EXPERTS, FP8, FSDP, LLAMA, SHARDED, launch
 
 PLAIN = "--no-gradient-accumulation-fusion"
 TIED = "--position-embedding-type rope"
@@ -74,7 +74,9 @@ def test_params_norm_counts_each_main_weight_once(run):
 def test_fp8_weights_are_gathered_whole_on_native_collectives(device, tmp_path):
     found = []
     for name, flags in (("plain", ""), ("gathered", f"--fp8-param-gather {SHARDED}")):
-        launch(1, f"--deterministic-mode {FP8} tensorwise --train-iters 2 --run-dir {tmp_path / name} {flags}")
+        launch(
+            1, f"--deterministic-mode {FP8} tensorwise --train-iters 2 --run-dir {tmp_path / name} {flags}"
+        )
         found.append(steps(tmp_path / name)[1]["grad-norm"])
     assert found[1] == pytest.approx(found[0], rel=1e-3)
 
@@ -86,7 +88,8 @@ def _reload_moments_in_fp8():
     torch.manual_seed(0)
     model = torch.nn.ParameterList(torch.randn(8, device=stack.device()) for _ in range(400))
     saver, loader = (
-        FusedAdam(model.parameters(), exp_avg_dtype=torch.uint8, exp_avg_sq_dtype=torch.uint8) for _ in range(2)
+        FusedAdam(model.parameters(), exp_avg_dtype=torch.uint8, exp_avg_sq_dtype=torch.uint8)
+        for _ in range(2)
     )
     for parameter in model:
         parameter.grad = torch.randn_like(parameter)
@@ -150,7 +153,19 @@ def as_before_engine_2_19():
     stack.prepare()
 
 
+def without_counting_zeros():
+    """The example script asks for the count, and 0.21 cannot make it for an optimizer with no parameters."""
+    from megatron.core.optimizer.optimizer import ChainedOptimizer
+
+    ChainedOptimizer.count_zeros = lambda self: 0
+
+
 RESUMES = {
+    "a stage without experts": (
+        4,
+        f"{LLAMA} {EXPERTS} {EP} --moe-layer-freq [0,1] --pipeline-model-parallel-size 2",
+        {"before": without_counting_zeros},
+    ),
     "no update yet": (1, OVERFLOWING, {}),
     "no update yet, sharded": (2, AWARE_IN_FP16, {}),
     "no update yet, offloaded": (2, f"{AWARE_IN_FP16} --optimizer-cpu-offload", {}),
