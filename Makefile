@@ -15,6 +15,7 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	compat correctness integrations kernels numerics process_groups release rules/test_environment.py rules/test_features.py \
 	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
 	invariance/test_gradients.py invariance/test_reference_layout.py invariance/test_scripts.py records/test_aux_state.py records/test_state.py \
+	launch/test_guard.py launch/test_ordinary_programs.py::test_a_program_ends_as_under_python \
 	testing/test_resume_at.py testing/test_verify.py trace/test_operators.py \
 	trainer/test_commands.py::test_verify_takes_a_script_and_several_layouts \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \

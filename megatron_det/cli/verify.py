@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         "bit. If they differ, launch both again with a trace, and show the origin. "
         "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`. "
         "COMMAND is any that blocks until its job ends. It finds its folder in MEGATRON_DET_RUN_DIR.",
-        epilog="It keeps no --save: every output of a launch goes to verify's own folder. "
+        epilog="It keeps no --save: the outputs of Megatron and Megatron-Bridge go to verify's own folder. "
+        "A Python process of a launch is stopped before it changes or removes an older file. "
         "The launches print to standard error, and the verdict to standard output.",
         allow_abbrev=False,
     )

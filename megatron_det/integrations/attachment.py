@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_det import determinism
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import scripts
+from megatron_det.compat.megatron import bridge_config, scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import request, setup
+from megatron_det.integrations import outputs, request, setup
 from megatron_det.integrations.flags import split_flags
 from megatron_det.integrations.megatron_training import MegatronTraining
 from megatron_det.integrations.settings import RunSettings
-from megatron_det.launch import interpreter, launcher
+from megatron_det.launch import guard, interpreter, launcher
 from megatron_det.launch.programs import refuse_at_exit, run_program
 from megatron_det.records.run import HEADER
 
@@ -87,6 +87,7 @@ class _Attachment:
         self._exit: SystemExit | None = None
         self._pid = os.getpid()
         self.is_under_run = self.has_failed = False
+        guard.install_if_requested()
         setup.enable_mode(settings)
         _load_megatron(self.patches)
         self.program = Program(settings, self.patches)
@@ -94,6 +95,7 @@ class _Attachment:
         programs.choose_backend(self.patches, "init_process_group", self._default_backend, self._groups_exist)
         if settings.fixed_order:
             programs.choose_backend(self.patches, "new_group", self._backend_of_a_subgroup)
+        bridge_config.when_set(self.patches, _take_a_bridge_config)
         self.patches.set(request, "attached", settings)
         self.patches.set(sys, "exit", functools.partial(self._note_the_status, sys.exit))
         atexit.register(self._at_exit)
@@ -161,6 +163,11 @@ class _Attachment:
             _end(None if self.is_under_run else getattr(sys, "last_value", self._exit))
         except InputError as error:
             refuse_at_exit(error)
+
+
+def _take_a_bridge_config(config: Any) -> None:
+    scripts.set_up_logging()
+    outputs.redirect_a_bridge_config(config)
 
 
 def _load_megatron(patches: Patches) -> None:

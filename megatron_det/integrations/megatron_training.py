@@ -69,6 +69,7 @@ class MegatronTraining:
     def validate_args(self, call: _Call, given: dict[str, Any]) -> Any:
         args = self.args = given["args"]
         self.program.is_on_megatron_training = True
+        scripts.set_up_logging()
         guarantee = max(self.settings.guarantee, take_guarantee(given))
         self.settings = dataclasses.replace(self.settings, guarantee=guarantee)
         if getattr(args, "transformer_impl", None) == "transformer_engine":

@@ -36,6 +36,7 @@ NAMES = {
     "logits_save_directory": "logits",
     "rl_profile_dir": "rl-profile",
     "rl_rollout_bank_dir": "rollouts",
+    "tensor_inspect_log_dir": "tensor-inspect",
 }
 
 # The files of a run record, of a trace, of TensorBoard and of a checkpoint folder.
@@ -79,7 +80,8 @@ def place(prefix: str | Path, argument: str) -> str:
 
 def environment(prefix: Path) -> dict[str, str]:
     """The variables that redirect a launch."""
-    return {VARIABLE: os.path.abspath(prefix), "WANDB_MODE": "offline", request.RUN_DIR: ""}
+    path = os.path.abspath(prefix)
+    return {VARIABLE: path, "WANDB_MODE": "offline", "WANDB_DIR": os.path.dirname(path), request.RUN_DIR: ""}
 
 
 def redirect(args: Any) -> None:
@@ -101,6 +103,17 @@ def redirect(args: Any) -> None:
     if os.environ.get("RANK", "0") == "0":
         flags = ", ".join(f"--{name.replace('_', '-')} {path}" for name, path in moved.items())
         print(f"This launch keeps no {flags}. It writes to {prefix}-* instead.", file=sys.stderr, flush=True)
+
+
+def redirect_a_bridge_config(config: Any) -> None:
+    """The fields of its sections are named as Megatron-LM's arguments."""
+    if not (prefix := os.environ.get(VARIABLE)):
+        return
+    for section in vars(config).values():
+        if hasattr(section, "__dict__"):
+            redirect(section)
+    if inspection := getattr(config, "tensor_inspect", None):
+        inspection.log_dir = place(prefix, "tensor_inspect_log_dir")
 
 
 def _keep_the_start(args: Any, moved: dict[str, str], prefix: str) -> None:

@@ -124,7 +124,7 @@ class Program:
         elif self._is_uneven and not self._is_taken_over:
             self._the_uneven().close(self._the_mailbox(), error)
         elif self._mailbox and self._settings.check_replicas and not (error or self._is_taken_over):
-            self._mailbox.post(None, is_last=True)
+            self._mailbox.gather(None)  # a rank that has made a step finds that this one has ended
         if not error:
             self._refuse_what_needs_a_trainer()
 

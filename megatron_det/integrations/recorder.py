@@ -14,7 +14,7 @@ from megatron_det.errors import InputError
 from megatron_det.integrations import request
 from megatron_det.integrations.claim import Claim, check_ranks_claim_the_same
 from megatron_det.integrations.tracing import Tracing
-from megatron_det.launch import jitter
+from megatron_det.launch import guard, jitter
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.records.aux_state import AuxDigest
@@ -102,6 +102,7 @@ class Recorder:
         self._gather_the_end: Callable[[Any], list[Any]] | None = None
 
     def __enter__(self) -> Self:
+        guard.install_if_requested()
         if before_entering:
             before_entering(self)
         self._exchange = self._groups if isinstance(self._groups, Exchange) else Exchange(self._groups)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from megatron_det.errors import InputError
 from megatron_det.integrations import outputs, request
 from megatron_det.integrations.flags import split_flags
-from megatron_det.launch import launcher
+from megatron_det.launch import guard, launcher
 from megatron_det.records.compare import Comparison, in_order, is_measurement
 from megatron_det.records.metrics import FINAL_DIGESTS
 from megatron_det.records.run import STEPS, Run, load_run
@@ -45,6 +46,8 @@ class Recipe:
     script: str | None
     flags: Sequence[str]
     command: Sequence[str] = ()
+    began: int = dataclasses.field(default_factory=time.time_ns, compare=False)
+    """No launch may change a file that is older."""
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> "Recipe":
@@ -68,6 +71,7 @@ class Recipe:
         ending, more = take_flags(more_flags, "--exit-interval")
         asked = request.environment(run_dir, more, ending["--exit-interval"])
         env = {**os.environ, **outputs.environment(run_dir), **asked, **(env or {})}
+        env |= guard.environment(self.began, env)
         if self.command:
             status = launcher.launch_command(self.command, env, 2, perturbed=perturbed)
         else:

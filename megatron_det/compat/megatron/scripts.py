@@ -10,6 +10,7 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import inspect
+import logging
 import sys
 import warnings
 from typing import Any
@@ -49,6 +50,10 @@ _HOOKS = {
 }
 
 
+_logging: dict[str, Any] = {}
+"""What importing `megatron.training` has asked of `logging.basicConfig`."""
+
+
 def _module(name: str) -> Any:
     return importlib.import_module(f"megatron.training.{name}")
 
@@ -70,8 +75,9 @@ def load(patches: Patches) -> None:
         )
     unknown = []
     for name, (module, parameters) in _HOOKS.items():
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), Patches() as importing:
             warnings.simplefilter("ignore")
+            importing.set(logging, "basicConfig", _logging.update)
             function = getattr(_module(module), name, None)
         if function is None or not set(parameters) <= inspect.signature(function).parameters.keys():
             unknown.append(f"{module}.{name}({', '.join(parameters)})")
@@ -87,6 +93,12 @@ def load(patches: Patches) -> None:
 
         megatron_core.pretend_a_gpu(patches)
         checkpoints.save_without_a_server(patches)  # --async-save is refused here
+
+
+def set_up_logging() -> None:
+    """Once a program turns out to be on Megatron. In any other, this would silence its own `basicConfig`."""
+    if _logging:
+        logging.basicConfig(**_logging)
 
 
 def parsed_arguments() -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.integrations import outputs, setup
 from megatron_det.integrations.settings import RunSettings
-from megatron_det.launch import jitter, launcher, processes
+from megatron_det.launch import guard, jitter, launcher, processes
 from megatron_det.launch.processes import Process, ProcessFailure
 from megatron_det.trainer.arguments import parse_arguments
 from megatron_det.trainer.pretrain import pretrain
@@ -28,7 +29,7 @@ class Launcher:
     """
 
     def __init__(self, script: str | None) -> None:
-        self._script = script
+        self._script, self._began = script, time.time_ns()
         self._servers: dict[str, Process] = {}
 
     def launch(self, flags: Sequence[str], env: Mapping[str, str], log: Path, *, again: bool) -> int:
@@ -40,7 +41,7 @@ class Launcher:
         log.write_text("")
         if self._script is not None or stack.gpu_in_use():
             command = ["pretrain"] if self._script is None else ["run", self._script]
-            env = {**env, **outputs.environment(log.parent)}
+            env = {**env, **outputs.environment(log.parent), **guard.environment(self._began, env)}
             return launcher.launch_afresh([*command, *flags], env, log, perturbed=again)
         try:
             return self._fork(flags, {**env, jitter.VARIABLE: str(int(again))}, log)

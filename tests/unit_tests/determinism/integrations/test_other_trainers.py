@@ -2,13 +2,15 @@
 
 import importlib.util
 import json
+import subprocess
 import sys
 
 import pytest
 
 from megatron_det.cli import main
+from megatron_det.records.run import load_run
 
-from ..trainer.runs import steps
+from ..trainer.runs import contents, steps
 from .test_examples import EXAMPLES
 
 
@@ -53,3 +55,16 @@ def test_bridge_records_its_own_steps_and_evaluations(verify, tmp_path):
         4,
     ]
     assert [line["step"] for line in lines if "validation lm loss" in line] == [2, 4]
+
+
+@needs("megatron.bridge")
+def test_a_copy_of_the_bridge_example_saves_and_verify_leaves_its_checkpoint_alone(verify, tmp_path):
+    saves, script = tmp_path / "saves", tmp_path / "saving.py"
+    settings = f"CheckpointConfig(save={str(saves)!r}, save_interval=4, ckpt_format='torch_dist')"
+    script.write_text((EXAMPLES / "bridge.py").read_text().replace("CheckpointConfig()", settings))
+    subprocess.run([sys.executable, "-m", "megatron_det", "run", script], check=True, timeout=400)
+    before = contents(saves)
+    status, report = verify("--nproc", 3, script, "--deterministic-mode")
+    assert (status, report["steps"]["count"]) == (0, 4) and load_run(tmp_path / "first").final
+    assert contents(saves) == before and saves / "iter_0000004/.metadata" in before
+    assert (tmp_path / "second-checkpoints/iter_0000004/.metadata").exists()

@@ -31,6 +31,7 @@ PROGRAMS = {
         log.addHandler(logging.handlers.MemoryHandler(99, target=logging.FileHandler('log')))
         log.warning('kept')
         """,
+    "log-file": "import logging; logging.basicConfig(filename='log'); logging.warning('kept')",
     "exit-handler": """
         class Own: pass
         atexit.register(lambda: open('own', 'wb').write(pickle.dumps(Own())))
@@ -210,6 +211,21 @@ def test_the_record_is_finished_when_every_rank_has_ended_well(
     record = (tmp_path / "job/record/run.json").exists() and load_run(tmp_path / "job/record")
     assert (record and record.finished) == (status == 0)
     assert steps is None or len(record.steps) == steps
+
+
+def test_a_replica_check_names_a_rank_that_makes_no_step(forked, tmp_path):
+    script = write(tmp_path, TRAINS + "train(rank)")
+    status, _, err = forked(tmp_path / "job", "run", "--nproc", 2, "--check-replicas", 1, script)
+    assert status == 2 and "rank 0 did not make the step that rank 1 has" in err
+
+
+def test_ranks_that_start_afresh_as_with_a_gpu_end_alike(tmp_path):
+    script = write(tmp_path, START + PROGRAMS["status-3-and-a-late-save"])
+    launcher = (
+        "from megatron_det import cli; from megatron_det.compat import stack; stack.gpu_in_use = lambda: True"
+    )
+    found = python(tmp_path / "job", "-c", f"{launcher}; exit(cli.main(['run', {str(script)!r}]))")
+    assert found == (3, "", "") and (tmp_path / "job/thread").read_text() == "kept"
 
 
 def test_ranks_do_not_share_an_unseeded_generator(forked, tmp_path):
