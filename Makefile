@@ -12,7 +12,9 @@ EXTRAS_te := [te-cpu]
 # The oldest environment runs the whole suite. The others run what can differ there.
 SUITE := tests/unit_tests/determinism
 TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
-	compat correctness integrations kernels numerics process_groups release rules/test_environment.py rules/test_features.py \
+	compat correctness integrations kernels numerics process_groups rules/test_environment.py rules/test_features.py \
+	release/test_interface.py release/test_stored_files.py release/test_second_release.py release/test_python_examples.py \
+	release/test_shell_examples.py::test_commands_with_a_pretrain_script \
 	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
 	invariance/test_gradients.py invariance/test_reference_layout.py invariance/test_scripts.py records/test_aux_state.py records/test_state.py \
 	launch/test_guard.py launch/test_ordinary_programs.py::test_a_program_ends_as_under_python \

@@ -12,6 +12,7 @@ from types import ModuleType
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
 from megatron_det.compat import stack
+from megatron_det.compat.cpu import portable_cpu
 from megatron_det.errors import InputError
 from megatron_det.integrations.flags import number
 from megatron_det.text import printable
@@ -47,6 +48,9 @@ def main(argv: Sequence[str]) -> int:
     for name in capture.VARIABLES:
         if name in content.get("variables", ()):
             os.environ.setdefault(name, content["variables"][name])
+    if content.get("portable_cpu"):
+        os.environ.update(portable_cpu.VARIABLES)
+        portable_cpu.enable()
     with contextlib.redirect_stdout(sys.stderr):
         if content.get("megatron"):
             stack.prepare()

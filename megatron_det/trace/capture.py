@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_det.compat.cpu import portable_cpu
 from megatron_det.compat.megatron import random_state, step_points
 from megatron_det.compat.torch import module_calls
 from megatron_det.errors import InputError
@@ -70,6 +71,7 @@ class Capture(Look):
             "megatron": uses_megatron,
             "platform": platform(),
             "threads": torch.get_num_threads(),
+            "portable_cpu": portable_cpu.is_enabled(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "tf32": torch.backends.cuda.matmul.fp32_precision,
             "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},

@@ -10,7 +10,7 @@ from megatron_det.compat.cpu import portable_cpu
 
 from . import shell
 from .interface import _keys, report
-from .second_release import CHECK, FILES, JOBS, PLANTED, folders
+from .second_release import CAPTURE, CHECK, FILES, JOBS, PLANTED, folders
 from .test_stored_files import assert_continued_without_warning
 
 every_environment = pytest.mark.parametrize("old", sorted(FILES.glob("torch-*")), ids=lambda path: path.name)
@@ -107,3 +107,8 @@ def test_the_report_of_check_keeps_its_keys_and_verdicts(old):
     status, now = report(*CHECK.split())
     assert (status, summary(now)) == (2, summary(then))
     assert set(_keys(then)) <= set(_keys(now))
+
+
+def test_a_new_capture_says_that_it_needs_the_portable_profile(launch):
+    launch(f"{CAPTURE} --run-dir new")
+    assert "match" in launch("replay new/captures/step-2-rank-0.pt --runs 2")

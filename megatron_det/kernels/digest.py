@@ -1,0 +1,5 @@
+"""Where the first release's docs import `digest` from."""
+
+from megatron_det.numerics.digest import digest
+
+__all__ = ["digest"]
