@@ -19,7 +19,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.golden import case_file
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import attachment, invariant_script, megatron_training
+from megatron_det.integrations import attachment, checkpoint_metadata, invariant_script, megatron_training
 from megatron_det.integrations.flags import split_flags
 from megatron_det.integrations.settings import RunSettings
 from megatron_det.invariance import models
@@ -186,8 +186,10 @@ def _read_megatron(job: Job) -> Settings:
         flags = _merged(_split(more)[0], flags)
 
     def validate(call: Callable[[], Any], given: dict[str, Any]) -> None:
-        nonlocal args, parsed, asked
+        nonlocal args, parsed, asked, flags
         args, asked = given["args"], megatron_training.take_guarantee(given)
+        of_the_script = {name: getattr(args, name) for name in checkpoint_metadata.OURS}
+        flags = _merged(argparse.Namespace(**vars(flags) | of_the_script), flags)
         args.world_size = job.ranks_for(args)
         parsed = argparse.Namespace(**vars(args))
         environments.append(dict(os.environ))

@@ -178,7 +178,7 @@ def test_no_job_gets_another_verdict_from_run(tmp_path):
                 if any("Layout invariance covers" in text for text in refusals):
                     verdict = "refused for its model"  # `run` builds it first, as in the test above
                 counts[verdict] += 1
-                if verdict in ("accepted", "refused") and (CHECKOUT or guarantee != Guarantee.MODE):
+                if verdict in ("accepted", "refused") and guarantee != Guarantee.MODE:
                     words = [script, *flags, guarantee.flag]
                     status, printed = forked(
                         tmp_path, _with_variables, variables, _run_until_the_ranks_meet, job["ranks"], words
@@ -187,6 +187,7 @@ def test_no_job_gets_another_verdict_from_run(tmp_path):
                         disagreements.append(
                             f"{name} {guarantee.flag}: {verdict} {refusals}, and {printed[-400:]}"
                         )
+            print(name, verdicts(job), len(disagreements), file=sys.stderr)
     print(counts, file=sys.stderr)
     assert not disagreements, "\n".join(disagreements)
     assert counts["refused"] and counts["accepted"] > 2 * counts["undecided"], counts

@@ -1,6 +1,7 @@
 """Runs `megatron-det` commands in forks of one process that has imported Megatron, which saves seconds on each."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ def command(words):
 
 def _in_a_fork(folder, function, args):
     importlib.import_module("megatron_det.launch._preload")
+    gc.freeze()  # or each fork visits those objects as it ends
     with tempfile.TemporaryFile("w+") as output:
 
         def main():
