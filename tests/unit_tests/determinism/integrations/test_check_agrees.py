@@ -9,6 +9,7 @@ import json
 import os
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,7 @@ def _run_until_the_ranks_meet(ranks, words):
     from megatron_det.compat import stack
     from megatron_det.compat.megatron import dry_run, scripts
     from megatron_det.compat.patches import Patches
+    from megatron_det.integrations import megatron_training
 
     def pretrain(call, given):
         config = given["cfg_container"]
@@ -134,7 +136,8 @@ def _run_until_the_ranks_meet(ranks, words):
     patches = Patches()
     dry_run.assume_a_node(patches)
     dry_run.answer_for_a_node(patches)
-    patches.set(stack, "refuse_a_hidden_engine", lambda: None)
+    on_a_gpu = {"gpu_in_use": lambda: True, "refuse_a_hidden_engine": lambda: None}
+    patches.set(megatron_training, "stack", types.SimpleNamespace(**vars(stack) | on_a_gpu))
     scripts.hook(patches, "pretrain", pretrain)
     scripts.hook(patches, "set_global_variables", without_services, module="global_vars")
     scripts.skip_help_texts(patches)
@@ -166,6 +169,7 @@ def test_no_job_gets_another_verdict_from_run(tmp_path):
     counts, disagreements = collections.Counter(), []
     with shell.started(*filter(None, [CHECKOUT])) as forked:
         for name, script, flags, variables, ranks in _jobs(tmp_path):
+            known = len(disagreements)
             nproc = ["--nproc", str(ranks)] if ranks else []
             try:
                 job = check(forked, tmp_path, script, *flags, *nproc, variables=variables)
@@ -187,7 +191,7 @@ def test_no_job_gets_another_verdict_from_run(tmp_path):
                         disagreements.append(
                             f"{name} {guarantee.flag}: {verdict} {refusals}, and {printed[-400:]}"
                         )
-            print(name, verdicts(job), len(disagreements), file=sys.stderr)
+            print(name, verdicts(job), *disagreements[known:], file=sys.stderr)
     print(counts, file=sys.stderr)
     assert not disagreements, "\n".join(disagreements)
     assert counts["refused"] and counts["accepted"] > 2 * counts["undecided"], counts

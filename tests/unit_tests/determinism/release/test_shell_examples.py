@@ -35,7 +35,9 @@ SCRIPT = re.compile(r"pretrain_(gpt|script)\.py")
 SHELLS = ("bash", "sh", "console", "text", "diff")
 
 SMALL = "--hidden-size 16 --seq-length 4 --make-vocab-size-divisible-by 4"
-ARGS = f"{SMALL} --num-layers 2 --train-iters 2 --micro-batch-size 1 --global-batch-size 4"
+# The index of Megatron's mock data takes longer for shorter sequences.
+LONGER = "--seq-length 128 --max-position-embeddings 128"
+ARGS = f"--hidden-size 16 {LONGER} --num-layers 2 --train-iters 2 --micro-batch-size 1 --global-batch-size 4"
 # A pattern, and what takes its place. The first ones drop a launcher or a tool that CI does not have.
 REPLACED = {
     r"^(srun )?torchrun .*-m megatron_det run": "megatron-det run",
@@ -57,7 +59,7 @@ SHRUNK = {
     r"megatron-det pretrain": f"{SMALL} --train-iters 3",
     r"megatron-det verify (?!.*(\.py|-- ))": f"{SMALL} --train-iters 2 --micro-batch-size 1 --global-batch-size 6",
     r"megatron-det verify --nproc 4 (?!.*\.py)": "--global-batch-size 4",
-    r"megatron-det verify .*examples/": "--train-iters 1",
+    r"megatron-det verify .*examples/": f"{LONGER} --train-iters 1",
     r"megatron-det bench step (?!--nvtx)": f"{SMALL} --num-layers 1 --num-attention-heads 2 --ffn-hidden-size 8 "
     "--vocab-size 8 --rounds 1 --warmup 1 --profile-rounds 0 --max-ratio 1000",
     r"megatron-det bench collectives": "--sizes 1KiB --samples 1",
@@ -123,7 +125,7 @@ def folder(tmp_path, example):
         "corpus.txt": ROOT / "LICENSE",
     }
     texts = {name: path.read_text() for name, path in files.items()}
-    case = shown("yaml")[0].replace("iters: 20", "iters: 2\n  --hidden-size: 16\n  --seq-length: 4")
+    case = shown("yaml")[0].replace("iters: 20", "iters: 2\n  --hidden-size: 16\n  --seq-length: 16")
     if "--script" in example.text:  # which has no tokenizer for a text file
         case = re.sub(r".*--data-path.*\n", "", case)
     for place in ("cases/gpt_tp2", "tests/functional_tests/case", "path/to", "more/cases/one"):
