@@ -200,7 +200,9 @@ def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
 @needs_training
 def test_a_reference_layout_among_a_scripts_defaults_is_judged(check, tmp_path):
     with open(SCRIPT) as script:
-        source = script.read().replace("validate_args()", "validate_args(args_defaults={'reference_layout': 'dp=2'})")
+        source = script.read().replace(
+            "validate_args()", "validate_args(args_defaults={'reference_layout': 'dp=2'})"
+        )
     (tmp_path / "own.py").write_text(source)
     assert check("own.py", "--nproc", 2)[0] == 0
     status, report = check("own.py", "--nproc", 3)

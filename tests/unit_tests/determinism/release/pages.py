@@ -23,7 +23,9 @@ def examples(*languages):
     """Each once, under the first release that has it."""
     found = {}
     for release in RELEASES:
-        for number, (page, language, text) in enumerate(json.loads((DATA / release / "pages.json").read_text())):
+        for number, (page, language, text) in enumerate(
+            json.loads((DATA / release / "pages.json").read_text())
+        ):
             found.setdefault(text, Example(f"{release}-{Path(page).stem}-{number}", page, language, text))
     return [example for example in found.values() if not languages or example.language in languages]
 

@@ -2,13 +2,11 @@
 
 import argparse
 import functools
-import importlib
 import inspect
 import os
 import re
 import runpy
 import sys
-import types
 
 import pytest
 import torch
@@ -18,7 +16,6 @@ import megatron_det
 from megatron_det import testing
 
 from . import pages
-from .second_release import FILES
 
 # What stands for each `...` of a page, and for NCCL, which needs a GPU.
 FILLED_IN = {
@@ -59,15 +56,21 @@ def gpt(pgs):
 
     tensor_parallel.model_parallel_cuda_manual_seed(1234)
     ends = {"pre_process": pgs.pp.rank() == 0, "post_process": pgs.pp.rank() == pgs.pp.size() - 1}
-    return GPTModel(configs(pgs)[0], gpt_layer_specs.get_gpt_layer_local_spec(), 16, 4, pg_collection=pgs, **ends)
+    return GPTModel(
+        configs(pgs)[0], gpt_layer_specs.get_gpt_layer_local_spec(), 16, 4, pg_collection=pgs, **ends
+    )
 
 
 def wrap(chunks, pgs):
     from megatron.core import distributed, optimizer
 
     _, ddp, adam = configs()
-    model = [distributed.DistributedDataParallel(each.config, ddp, each, pg_collection=pgs) for each in chunks]
-    return model, optimizer.get_megatron_optimizer(adam, model, pg_collection=pgs, use_gloo_process_groups=False)
+    model = [
+        distributed.DistributedDataParallel(each.config, ddp, each, pg_collection=pgs) for each in chunks
+    ]
+    return model, optimizer.get_megatron_optimizer(
+        adam, model, pg_collection=pgs, use_gloo_process_groups=False
+    )
 
 
 def schedule_arguments(model, pgs):
@@ -114,7 +117,14 @@ def _names(text):
         optimizer.step()
         return loss.detach()
 
-    names = {**globals(), "F": torch.nn.functional, "steps": 2, "global_count": 2, "run_dir": "run", "rank": 0}
+    names = {
+        **globals(),
+        "F": torch.nn.functional,
+        "steps": 2,
+        "global_count": 2,
+        "run_dir": "run",
+        "rank": 0,
+    }
     names |= {name: getattr(megatron_det, name) for name in ("ProcessGroupCollection", "halo_exchange")}
     names |= {"model": layer, "layer": layer, "optimizer": optimizer, "train_step": train_step, "x": x}
     names |= {"tensor": x, "group": dist.group.WORLD, "width": 1, "dim": -1, "weight": torch.ones(1, 8, 4)}
@@ -169,5 +179,7 @@ def _run_a_program(path, *argv):
 
 @pytest.mark.parametrize("program", ["custom_trainer.py", "plain_ddp.py"])
 def test_the_released_programs(program, tmp_path):
-    testing.run_on_ranks(_run_a_program, 2, str(pages.DATA / "34ea235/examples" / program), str(tmp_path), backend=None)
+    testing.run_on_ranks(
+        _run_a_program, 2, str(pages.DATA / "34ea235/examples" / program), str(tmp_path), backend=None
+    )
     assert (tmp_path / "steps.jsonl").read_text()

@@ -90,7 +90,9 @@ def commands(example):
         for pattern, new in REPLACED.items():
             line = re.sub(pattern, new, line)
         if line and not line.startswith("TRACE="):
-            yield " ".join([line, *(more for pattern, more in SHRUNK.items() if re.match(pattern, line + " "))])
+            yield " ".join(
+                [line, *(more for pattern, more in SHRUNK.items() if re.match(pattern, line + " "))]
+            )
 
 
 def need(line):
@@ -107,7 +109,9 @@ def _cases(*, with_a_script):
         seen.update(line for line in lines if re.match(r"megatron-det (verify|bench)", line))
         needs = ", ".join(dict.fromkeys(filter(None, map(need, lines))))
         if lines and any(map(SCRIPT.search, lines)) == with_a_script:
-            yield pytest.param(example, lines, id=example.name + f" (partly only parsed: needs {needs})" * bool(needs))
+            yield pytest.param(
+                example, lines, id=example.name + f" (partly only parsed: needs {needs})" * bool(needs)
+            )
 
 
 def shown(language):
@@ -130,7 +134,9 @@ def folder(tmp_path, example):
         case = re.sub(r".*--data-path.*\n", "", case)
     for place in ("cases/gpt_tp2", "tests/functional_tests/case", "path/to", "more/cases/one"):
         texts[f"{place}/model_config.yaml"] = case
-    texts |= dict.fromkeys(["nsys-nondet.csv", "nsys-det.csv"], test_nsight.report([(":train_step", 2000, 2)]))
+    texts |= dict.fromkeys(
+        ["nsys-nondet.csv", "nsys-det.csv"], test_nsight.report([(":train_step", 2000, 2)])
+    )
     texts["bench.csv"] = test_nsight.report(
         [(f":[dense {variant}] {STEP}", 2000, 2) for variant in ("default", "deterministic-mode")]
     )
@@ -214,7 +220,9 @@ def _assert_they_run(forked, folder, example, lines):
         elif words[0] != "nsys":
             is_whole &= not need(line)
             expected = _prepare(forked, folder, example, words) if is_whole else 0
-            status, printed = forked(folder, _run, words, bool(need(line)) or (not is_whole and "diff" in words))
+            status, printed = forked(
+                folder, _run, words, bool(need(line)) or (not is_whole and "diff" in words)
+            )
             assert status == expected, f"{line}\n{printed}"
 
 
