@@ -109,8 +109,8 @@ class Program:
             Claim(model, optimizer).check_everything(optimizer)
             return None
         made = recorder.Recorder(model=model, optimizer=optimizer, resumed_from=resumed_from)
+        made._mailbox = self._the_mailbox()
         self._recorder = self._exits.enter_context(made)
-        self._the_mailbox()
         return made
 
     def close(self, error: BaseException | None) -> None:
@@ -119,7 +119,6 @@ class Program:
             self._mailbox.is_exiting = self.is_exiting
         if self._recorder and self._recorder._is_open:
             self._recorder._exchange.is_left = True  # another rank may have failed, and be anywhere
-            self._recorder._gather_the_end = self._the_mailbox().gather
             self._exits.__exit__(type(error) if error else None, error, None)
         elif self._is_uneven and not self._is_taken_over:
             self._the_uneven().close(self._the_mailbox(), error)
@@ -223,7 +222,8 @@ class Program:
         self._until_traced.undo()
         self._pid = os.getpid()
         if self._settings.check_replicas:
-            self._the_recorder()._groups = StoreExchange(self._the_mailbox())
-            self._exits.enter_context(self._the_recorder())
+            made, mailbox = self._the_recorder(), self._the_mailbox()
+            made._groups, made._mailbox = StoreExchange(mailbox), mailbox
+            self._exits.enter_context(made)
         elif not self._is_uneven:
             Claim(self._model, self._optimizers).check_everything(self._optimizers)

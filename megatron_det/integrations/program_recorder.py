@@ -38,7 +38,7 @@ class ProgramRecorder:
         self._model, self._optimizers, self._patches = model, optimizers, Patches()
         self._writer: RecordWriter | None = None
         self._final: FinalState | None = None
-        self._lines = 0
+        self._lines, self._is_whole = 0, True
         self.has_a_value = False
         """On rank 0: whether a line has anything to compare."""
 
@@ -135,6 +135,10 @@ class ProgramRecorder:
         return self._writer
 
     def _write(self, mailbox: Mailbox, reports: Sequence[Any]) -> None:
+        """No line follows one that could not be written, or lacks a rank that has failed."""
+        if not self._is_whole or any(failure for failure, _ in mailbox.last.values()):
+            return
+        self._is_whole = False
         values, digests, checks = zip(*reports, strict=True)
         if not self._lines:
             check_ranks_claim_the_same([label for label, _ in checks])
@@ -144,5 +148,5 @@ class ProgramRecorder:
             states, others = zip(*digests, strict=True)
             line |= {"state": HeldState.combine(states), "aux-state": AuxDigest.combine(others)}
         self._open(mailbox).append(self._lines + 1, line)
-        self._lines += 1
+        self._lines, self._is_whole = self._lines + 1, True
         self.has_a_value |= bool(line)

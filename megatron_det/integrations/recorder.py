@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import torch.distributed as dist
+
 from megatron_det.compat.megatron.parameters import Model, chunks_of
 from megatron_det.compat.megatron.shards import owned_shards
 from megatron_det.compat.patches import Patches
@@ -21,6 +23,7 @@ from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.changes import Changes
 from megatron_det.records.exchange import Exchange, Lockstep
 from megatron_det.records.final_state import FinalState
+from megatron_det.records.mailbox import Mailbox
 from megatron_det.records.replicas import ReplicaCheck
 from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
@@ -99,7 +102,7 @@ class Recorder:
         self._last_step: int | None = None
         self._line: Line = {}
         self._final: FinalState | None = None
-        self._gather_the_end: Callable[[Any], list[Any]] | None = None
+        self._mailbox: Mailbox | None = None
 
     def __enter__(self) -> Self:
         guard.install_if_requested()
@@ -109,6 +112,8 @@ class Recorder:
         self._pid, self._has_trained = os.getpid(), False
         ranks = self._ranks = Lockstep(self._exchange)
         self._claim, self._last_step = Claim(self._model, self._optimizer), None
+        if self._mailbox is None and self._exchange.size > 1 and self._exchange.size == dist.get_world_size():
+            self._mailbox = Mailbox()  # for the end, by which the process groups may be gone
         try:
             stalls = contextlib.ExitStack()
             self._patches.on_undo(stalls.close)
@@ -249,7 +254,9 @@ class Recorder:
         self._release()
         try:
             endings = self._ranks.share("the end", ending)
-            endings = self._gather_the_end(ending) if self._gather_the_end else endings
+            if self._mailbox and not self._exchange.is_open:
+                endings = self._mailbox.gather(ending)
+            self._mailbox = None
         except BaseException as fault:
             self._abandon(type(fault))
             raise
@@ -285,6 +292,9 @@ class Recorder:
         }
 
     def _abandon(self, kind: type[BaseException]) -> None:
+        mailbox, self._mailbox = self._mailbox, None
+        if mailbox and mailbox.rank:
+            mailbox.post(None, is_last=True)
         self._release()
         writer, self._writer = self._writer, None
         if writer:

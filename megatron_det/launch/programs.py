@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,13 @@ def run_program(main: Callable[[], None], command: Sequence[str], nproc: int | N
     os.close(handle)
     try:
         listener, envs = local_ranks.rendezvous(count, {launcher.FAILURES: name})
-        running = {_fork(rank, env, listener.close): number for number, env in enumerate(envs)}
-        store = local_ranks.serve(listener)
-        ending = _wait(running)
+        running: dict[int, int] = {}
+        with Patches() as handlers:
+            _forward_signals(running, handlers)
+            for number, env in enumerate(envs):
+                running[_fork(rank, env, [handlers.undo, listener.close])] = number
+            store = local_ranks.serve(listener)
+            ending = _wait(running)
         del store
         failures = _failures(name)
     finally:
@@ -111,7 +115,7 @@ def _failures(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(name).read_text().split("\n")[:-1]]
 
 
-def _fork(rank: Callable[[], int], env: Mapping[str, str], first: Callable[[], None]) -> int:
+def _fork(rank: Callable[[], int], env: Mapping[str, str], first: Sequence[Callable[[], None]]) -> int:
     """Not by multiprocessing, which takes its child's input, exit handlers and choice of start method."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -119,7 +123,8 @@ def _fork(rank: Callable[[], int], env: Mapping[str, str], first: Callable[[], N
         return pid
     status = 1
     try:
-        first()
+        for action in first:
+            action()
         os.setsid()  # a signal from the terminal reaches it once, through the launcher
         processes.end_with_the_parent()
         os.environ.update(env)
@@ -141,41 +146,37 @@ def _seed_afresh() -> None:
 def _wait(running: dict[int, int]) -> tuple[int, int] | None:
     """The first rank that fails, with its status or minus its signal. The others then get SIGTERM."""
     first, deadline = None, None
-
-    def send(number: int) -> None:
+    while running:
+        time.sleep(0.01)
         for pid in list(running):
-            try:
-                os.killpg(pid, number)
-            except ProcessLookupError:  # it has no group of its own yet
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-
-    with _forwarding(send):
-        while running:
-            time.sleep(0.01)
-            for pid in list(running):
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                number = running.pop(pid) if ended else None
-                if number is not None and status and first is None:
-                    first, deadline = (number, os.waitstatus_to_exitcode(status)), time.monotonic()
-                    send(signal.SIGTERM)
-            if deadline and time.monotonic() > deadline + _GRACE_SECONDS:
-                send(signal.SIGKILL)
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            number = running.pop(pid) if ended else None
+            if number is not None and status and first is None:
+                first, deadline = (number, os.waitstatus_to_exitcode(status)), time.monotonic()
+                _send(running, signal.SIGTERM)
+        if deadline and time.monotonic() > deadline + _GRACE_SECONDS:
+            _send(running, signal.SIGKILL)
     return first
 
 
-@contextlib.contextmanager
-def _forwarding(send: Callable[[int], None]) -> Iterator[None]:
+def _send(running: dict[int, int], number: int) -> None:
+    for pid in list(running):
+        try:
+            os.killpg(pid, number)
+        except ProcessLookupError:  # it has no group of its own yet
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+def _forward_signals(running: dict[int, int], patches: Patches) -> None:
     """A rank that waits in a collective does not notice Ctrl-C, so the third one kills it."""
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:
         received.append(number)
-        send(signal.SIGKILL if received.count(signal.SIGINT) > 2 else number)
+        _send(running, signal.SIGKILL if received.count(signal.SIGINT) > 2 else number)
 
-    with Patches() as patches:
-        for number in _FORWARDED:
-            if (previous := signal.getsignal(number)) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, forward)
-                patches.on_undo(functools.partial(signal.signal, number, previous))
-        yield
+    for number in _FORWARDED:
+        if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # as under nohup
+            signal.signal(number, forward)
+            patches.on_undo(functools.partial(signal.signal, number, previous))

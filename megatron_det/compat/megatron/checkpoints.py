@@ -103,7 +103,9 @@ def load_optimizer_state(wanted: Any, directory: Path | str) -> Any:
 
     state = dict_list_map_outplace(filled, wanted)
     saved = list(_dicts(loaded["optimizer"]))
-    steps = [float(part[key]) for key in ("common_step", "step") for part in saved if part.get(key) is not None]
+    steps = [
+        float(part[key]) for key in ("common_step", "step") for part in saved if part.get(key) is not None
+    ]
     scalers = [part["grad_scaler"] for part in saved if part.get("grad_scaler")]
     for part in _dicts(state):
         if scalers and "grad_scaler" in part:

@@ -213,6 +213,14 @@ def test_the_record_is_finished_when_every_rank_has_ended_well(
     assert steps is None or len(record.steps) == steps
 
 
+def test_a_step_that_a_failed_rank_did_not_make_gets_no_line(forked, tmp_path):
+    script = write(
+        tmp_path, TRAINS + "train(1 + rank); dist.barrier(); sys.exit(3) if rank == 0 else time.sleep(9)"
+    )
+    assert forked(tmp_path / "job", "run", "--nproc", 2, "--run-dir=record", script)[0] == 3
+    assert list(load_run(tmp_path / "job/record").steps) == [1]
+
+
 def test_a_replica_check_names_a_rank_that_makes_no_step(forked, tmp_path):
     script = write(tmp_path, TRAINS + "train(rank)")
     status, _, err = forked(tmp_path / "job", "run", "--nproc", 2, "--check-replicas", 1, script)

@@ -5,10 +5,12 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from megatron_det import Recorder
+from megatron_det.testing import run_on_ranks
 
 from ..integrations.test_programs import program, run
 
@@ -111,3 +113,18 @@ def test_a_program_is_covered_to_its_end_on_every_rank(tmp_path, command, flags)
     for name in list(runs)[2:]:
         status, text = command("diff", tmp_path / "a", tmp_path / name)
         assert status == 1 and f"first at step 3 in {name}" in text
+
+
+def _destroying_its_groups(folder, nudge):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    with Recorder(folder, model) as recorder:
+        recorder.step(1)
+        model.weight.data += nudge * dist.get_rank()
+        dist.destroy_process_group()
+
+
+def test_the_end_is_covered_where_the_groups_are_destroyed_before_it(tmp_path, command):
+    for name, nudge in (("a", 0), ("b", 1)):
+        run_on_ranks(_destroying_its_groups, 2, tmp_path / name, nudge)
+    assert "first at step 1 in final-state" in command("diff", tmp_path / "a", tmp_path / "b")[1]
