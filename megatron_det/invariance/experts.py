@@ -18,15 +18,25 @@ _ROWS = 64
 
 
 def align(model: Sequence[Any], patches: Patches) -> None:
-    """Where sizes are odd, give each expert a multiple of `_ROWS` rows, whoever its neighbours on the rank are.
+    """Where sizes are odd, keep an expert's bits from following the tokens of its neighbours on the rank.
 
     A GEMM's kernel follows its operands' alignment, and an element-wise kernel's tail rounds unlike its body.
     """
     for layer in experts.layers(model):
         config = layer.config
         width = config.moe_ffn_hidden_size // (config.expert_tensor_parallel_size or 1)
-        if config.hidden_size % 16 or (config.moe_grouped_gemm and width % 32):
+        if is_a(layer.experts, "SequentialMLP"):
+            for expert in layer.experts.local_experts if config.hidden_size % 16 else ():
+                patches.set(expert, "forward", functools.partial(_on_copies, expert.forward))
+        elif config.hidden_size % 16 or width % 32:
             patches.set(layer.experts, "forward", functools.partial(_padded, layer.experts.forward))
+
+
+def _on_copies(forward: Callable[..., Any], tokens: Tensor, *args: Any) -> Any:
+    output, bias = forward(tokens.clone(), *args)
+    if output.requires_grad:
+        output.register_hook(torch.clone)
+    return output, bias
 
 
 def _padded(forward: Callable[..., Any], tokens: Tensor, per_expert: Tensor, probs: Tensor) -> Any:

@@ -17,6 +17,7 @@ def install(patches: Patches) -> None:
     _resume_torch_adam(patches)
     _save_before_the_first_update(patches)
     _save_empty_fsdp_shards(patches)
+    _count_steps_of_empty_optimizers(patches)
     _count_steps_of_empty_groups(patches)
     _load_beside_empty_groups(patches)
 
@@ -87,6 +88,10 @@ def _resume_torch_adam(patches: Patches) -> None:
     def describe(self: Any) -> Any:
         if not self.ddp_config.use_megatron_fsdp and isinstance(self.optimizer, torch.optim.Adam):
             start(self.optimizer)
+            if not self.optimizer.state:  # it has no parameter here, and Megatron insists on a count
+                with Patches() as inside:
+                    inside.set_item(self.optimizer.state, "none", {"step": torch.zeros(())})
+                    return state_dict(self)
         return state_dict(self)
 
     @functools.wraps(load_state_dict)
@@ -206,3 +211,30 @@ def _load_beside_empty_groups(patches: Patches) -> None:
 
     patches.set(Optimizer, "sharded_state_dict", by_index)
     patches.set(Optimizer, "load_state_dict", as_lists)
+
+
+def _count_steps_of_empty_optimizers(patches: Patches) -> None:
+    """A checkpoint takes the experts' count from rank 0 too, whose stage may have no experts."""
+    from megatron.core.optimizer.optimizer import ChainedOptimizer
+
+    def with_the_largest_count(call: Callable[[], Any], given: dict[str, Any]) -> Any:
+        described, links = call(), given["self"].chained_optimizers
+        inner = [shards.inner_optimizer(link) for link in links]
+        if (
+            len(links) > 1
+            and not given.get("is_loading")
+            and all(isinstance(o, torch.optim.Adam) for o in inner)
+        ):
+            count = max(
+                (float(state["step"]) for each in inner for state in each.state.values()), default=0.0
+            )
+            for index in (index for index, each in enumerate(inner) if not each.state):
+                part = described[index].get("optimizer", described[index])
+                part = getattr(part, "data", part)  # a ShardedObject, where each rank saves its own
+                if "state" in part:
+                    part["state"]["common_step"] = torch.tensor(count)
+                for group in part["param_groups"] if "state" not in part else ():
+                    group["step"] = count
+        return described
+
+    patches.wrap(ChainedOptimizer, "sharded_state_dict", with_the_largest_count)

@@ -51,6 +51,15 @@ def test_the_optimizer_and_its_loss_scale_load_at_another_ep_size(before, after,
     assert [line["loss-scale"] for line in whole] == [128, 256, 512]
 
 
+@pytest.mark.parametrize("optimizer", [SHARDED, "--bf16"])
+def test_a_first_stage_without_experts_saves_their_count_of_steps(optimizer, tmp_path):
+    flags = (
+        f"{MOE} --moe-layer-freq [0,1] --global-batch-size 4 --train-iters 2 --layout-invariant {optimizer}"
+    )
+    whole = logged(tmp_path / "whole", 4, f"{flags} {PP2} {EP2} {saving(tmp_path)}")
+    assert logged(tmp_path / "moved", 2, f"{flags} {EP2} {loading(tmp_path)}") == whole[1:]
+
+
 def test_a_format_that_ties_the_checkpoint_to_its_layout_is_refused(tmp_path):
     with pytest.raises(RankError, match="Pass --ckpt-format torch_dist"):
         launch(1, f"{SMALL} --layout-invariant --ckpt-format torch {saving(tmp_path)}")

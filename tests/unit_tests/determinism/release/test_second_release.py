@@ -69,13 +69,13 @@ def test_old_records_traces_and_operators_compare_with_each_other(old):
 def test_an_old_checkpoint_resumes_to_the_old_bits(here, launch, name, layout):
     if not (job := here / name).exists():
         pytest.skip("this megatron-core has no megatron.training")
-    # Experts this narrow are now padded, which a trace shows and no recorded value does.
-    command = JOBS[name].command.replace("--trace-steps 2:3", "--trace-steps 2")
-    printed = launch(f"{command} {layout} {folders(name)} --load {name}/saves")
+    printed = launch(f"{JOBS[name].command} {layout} {folders(name)} --load {name}/saves")
     about_the_resume = [line for line in printed.splitlines() if "(from arguments)" not in line]
     assert_continued_without_warning(job / "stopped", "\n".join(about_the_resume))
     found = assert_has_every_value_of(job / "whole", job / "stopped", here)
     assert found["steps"]["count"] == 4
+    if "--trace-steps" in JOBS[name].command and layout == JOBS[name].layout:
+        assert found["trace"]["steps"]["count"] == 2
 
 
 def test_a_programs_new_record_and_operators_compare_with_the_old(here, launch):
