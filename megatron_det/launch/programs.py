@@ -1,5 +1,6 @@
 """Running a user's program as a job. As under torchrun, each rank is an interpreter that ends by itself."""
 
+import atexit
 import contextlib
 import functools
 import json
@@ -16,6 +17,7 @@ from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import gloo_threads
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import interpreter, jitter, launcher, local_ranks, processes
 
@@ -81,6 +83,7 @@ def refuse_at_exit(error: InputError) -> None:
 
 def _as_a_rank(main: Callable[[], None]) -> int:
     pid = os.getpid()
+    atexit.register(gloo_threads.wait_until_idle)  # first, so that it runs last
     try:
         launcher.join(None)
         jitter.start_if_requested()
