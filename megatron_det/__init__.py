@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from megatron_det.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from megatron_det.adapters.attachment import attach as attach
+    from megatron_det.adapters.attachment import detach as detach
+    from megatron_det.adapters.bridge import BridgeCallback as BridgeCallback
     from megatron_det.collectives import all_reduce as all_reduce
     from megatron_det.collectives import reduce_scatter as reduce_scatter
     from megatron_det.collectives import register_backends as register_backends
@@ -19,12 +22,9 @@ if TYPE_CHECKING:
     from megatron_det.errors import DeterminismWarning as DeterminismWarning
     from megatron_det.errors import ReplicaDriftError as ReplicaDriftError
     from megatron_det.guarantee import add_determinism_args as add_determinism_args
-    from megatron_det.integrations.attachment import attach as attach
-    from megatron_det.integrations.attachment import detach as detach
-    from megatron_det.integrations.bridge import BridgeCallback as BridgeCallback
-    from megatron_det.integrations.recorder import Recorder as Recorder
     from megatron_det.invariance.api import LayoutInvariance as LayoutInvariance
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
+    from megatron_det.runtime.recorder import Recorder as Recorder
 
 _HOMES = {
     "DeterminismError": "errors",
@@ -32,12 +32,12 @@ _HOMES = {
     "DeterminismWarning": "errors",
     "LayoutInvariance": "invariance.api",
     "ProcessGroupCollection": "process_groups",
-    "Recorder": "integrations.recorder",
+    "Recorder": "runtime.recorder",
     "add_determinism_args": "guarantee",
     "all_reduce": "collectives",
-    "attach": "integrations.attachment",
+    "attach": "adapters.attachment",
     "confined_to": "collectives.confinement",
-    "detach": "integrations.attachment",
+    "detach": "adapters.attachment",
     "enable_deterministic_mode": "determinism",
     "halo_exchange": "collectives.halo",
     "reduce_scatter": "collectives",
@@ -47,7 +47,7 @@ _HOMES = {
 _MODULES = ("collectives", "determinism", "testing")
 
 __all__ = list(_HOMES)
-_HOMES["BridgeCallback"] = "integrations.bridge"  # not for `import *`: it needs Megatron-Bridge
+_HOMES["BridgeCallback"] = "adapters.bridge"  # not for `import *`: it needs Megatron-Bridge
 
 
 def __getattr__(name: str) -> Any:

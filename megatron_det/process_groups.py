@@ -13,9 +13,10 @@ from megatron_det.compat.megatron import parallel_state
 from megatron_det.compat.megatron.parallel_state import GLOO_FIELDS, ranks_of
 from megatron_det.compat.megatron.rank_grid import OPTION_NAMES, Layout
 from megatron_det.compat.torch import c10d
+from megatron_det.cpu import startup
 from megatron_det.errors import DeterminismWarning, InputError
 
-stack.prepare()
+startup.prepare()
 
 from megatron.core import process_groups_config  # noqa: E402
 

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_det.bench.memory import host_allocations
 from megatron_det.collectives import nodes, schedule, scratch, shared_memory, sums
 from megatron_det.collectives.backends import register_backends
 from megatron_det.compat.torch import c10d
-from megatron_det.compat.torch.memory import host_allocations
 from megatron_det.numerics.ordered_sum import accumulator_of, ordered_sum
 
 NATIVE, GATHER, OURS = "native", "gather-and-fold", "fixed-order"

@@ -16,10 +16,11 @@ from typing import Any
 from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.plan import Plan
 from megatron_det.compat import stack
-from megatron_det.integrations import setup
-from megatron_det.integrations.settings import RunSettings
+from megatron_det.cpu import startup
 from megatron_det.launch import launcher
 from megatron_det.launch.local_ranks import start_ranks
+from megatron_det.runtime import setup
+from megatron_det.runtime.settings import RunSettings
 
 # A job waits for all the others' steps. A rank that fails is noticed by the launcher, not by this.
 _PATIENCE = datetime.timedelta(hours=1)
@@ -38,7 +39,7 @@ def run(plan: Plan, run_dir: str | None) -> Samples | None:
     # CUDA does not survive a fork, and the portable profile must be chosen before torch's first kernel.
     fresh = stack.gpu_in_use() or any(variant.portable_cpu for variant in plan.variants)
     if not fresh:
-        stack.preload()
+        startup.preload()
     with tempfile.TemporaryDirectory(prefix="megatron-det-bench-") as scratch:
         count = len(plan.variants) * (1 if outer else plan.ranks)
         call = (plan, Path(run_dir or scratch), outer)

@@ -17,13 +17,13 @@ import torch.distributed as dist
 
 from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.leaderboard import STEP
+from megatron_det.bench.memory import host_allocations
 from megatron_det.bench.plan import Plan
+from megatron_det.bench.ranges import Ranges
 from megatron_det.collectives import scratch, shared_memory
 from megatron_det.compat import stack
-from megatron_det.compat.megatron.ranges import Ranges
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch.memory import host_allocations
-from megatron_det.integrations.setup import Recording
+from megatron_det.runtime.setup import Recording
 from megatron_det.trainer.trainer import Trainer
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from megatron_det.cli.output import print_json, print_table
-from megatron_det.integrations.flags import count
+from megatron_det.runtime.flags import count
 from megatron_det.text import count_of
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

@@ -12,8 +12,8 @@ from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
-from megatron_det.integrations.flags import add_nproc, count, whole
 from megatron_det.launch import launcher
+from megatron_det.runtime.flags import add_nproc, count, whole
 from megatron_det.text import count_of
 
 _LONGEST_NAME = 80

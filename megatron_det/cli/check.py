@@ -13,9 +13,9 @@ from megatron_det.cli import HOLDS, UNUSABLE
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.golden import case_file
-from megatron_det.integrations.flags import add_record_args, count
-from megatron_det.testing import job_verdicts, jobs
-from megatron_det.testing.job_verdicts import GUARANTEES, NOT_CHECKED, Answer, Checked
+from megatron_det.preflight import job_verdicts, jobs
+from megatron_det.preflight.job_verdicts import GUARANTEES, NOT_CHECKED, Answer, Checked
+from megatron_det.runtime.flags import add_record_args, count
 from megatron_det.text import count_of, printable
 
 FORMAT_VERSION = 1

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
-from megatron_det.integrations import outputs
 from megatron_det.records.compare import Comparison
 from megatron_det.records.metrics import is_evaluation
 from megatron_det.records.run import load_run, refuse_one_source
 from megatron_det.report import write_report
+from megatron_det.runtime import outputs
 from megatron_det.trace import compare_with_traces
 
 

@@ -64,7 +64,7 @@ def _on_every_rank(report: Report, as_json: bool) -> int:
 
     from megatron_det.collectives import check_order
     from megatron_det.collectives.backends import fixed_order_backend
-    from megatron_det.launch.launcher import native_backend
+    from megatron_det.runtime.placement import native_backend
 
     result: dict[str, Any] = {**_describe(report), "ranks": dist.get_world_size(), "order": None}
     # Nodes with different numbers of GPUs for each rank could choose different backends, and then hang.

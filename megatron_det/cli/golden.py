@@ -9,9 +9,9 @@ from megatron_det.golden.compare import compare_golden
 from megatron_det.golden.coverage import describe_recorded
 from megatron_det.golden.sources import load_metrics, load_to_record, to_record
 from megatron_det.golden.values import write_golden
-from megatron_det.integrations import outputs
 from megatron_det.records import run
 from megatron_det.records.steps import describe_steps
+from megatron_det.runtime import outputs
 from megatron_det.text import printable
 
 

@@ -12,10 +12,10 @@ from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.compat import probes, stack
 from megatron_det.errors import InputError
-from megatron_det.integrations.flags import count, number
 from megatron_det.kernels import check, installed, manifest, records
 from megatron_det.kernels.entry import Entry, Mode, Status
 from megatron_det.kernels.families import FAMILIES
+from megatron_det.runtime.flags import count, number
 from megatron_det.text import count_of
 
 
@@ -141,7 +141,7 @@ def _replay(args: argparse.Namespace) -> int:
     import torch
 
     from megatron_det.determinism import check as check_rules
-    from megatron_det.testing import kernel_cases, kernel_workers
+    from megatron_det.verify import kernel_cases, kernel_workers
 
     check_rules().raise_if_refused()
     mode = Mode.INTERPRETER if args.interpret else Mode.GPU if stack.gpu_in_use() else Mode.CPU

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from megatron_det.integrations import request
-from megatron_det.integrations.flags import split_flags
+from megatron_det.launch.pretrain import pretrain
+from megatron_det.runtime import request
+from megatron_det.runtime.flags import split_flags
 from megatron_det.trainer.arguments import parse_arguments
-from megatron_det.trainer.pretrain import pretrain
 
 
 def main(argv: Sequence[str]) -> int:

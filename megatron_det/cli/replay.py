@@ -11,10 +11,10 @@ from types import ModuleType
 
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import print_json
-from megatron_det.compat import stack
 from megatron_det.compat.cpu import portable_cpu
+from megatron_det.cpu import startup
 from megatron_det.errors import InputError
-from megatron_det.integrations.flags import number
+from megatron_det.runtime.flags import number
 from megatron_det.text import printable
 
 
@@ -41,8 +41,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args(argv)
 
-    from megatron_det.testing import captures
     from megatron_det.trace import capture
+    from megatron_det.verify import captures
 
     content = capture.load(args.file)
     for name in capture.VARIABLES:
@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
         portable_cpu.enable()
     with contextlib.redirect_stdout(sys.stderr):
         if content.get("megatron"):
-            stack.prepare()
+            startup.prepare()
         trusted = {alias: module for name in args.imports for alias, module in _import(name).items()}
         result = captures.replay(content, None, args.runs, trusted)
     if args.json:

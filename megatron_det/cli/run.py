@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from megatron_det.integrations import attachment
-from megatron_det.integrations.flags import add_nproc, add_record_args
+from megatron_det.launch import run
+from megatron_det.runtime.flags import add_nproc, add_record_args
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,4 +27,4 @@ def main(argv: Sequence[str]) -> int:
     add_nproc(launcher)
     before = [word for word in argv[: len(argv) - len(command)] if word != "-m"]
     launch, flags = launcher.parse_known_args([*before, *command[1:]])
-    return attachment.run(command[0], flags, launch.nproc, is_module=args.m)
+    return run.run(command[0], flags, launch.nproc, is_module=args.m)

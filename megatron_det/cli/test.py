@@ -10,10 +10,10 @@ from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE
 from megatron_det.cli.output import print_json
 from megatron_det.errors import InputError
 from megatron_det.golden.case_file import Case, find_cases, load_case
-from megatron_det.integrations.flags import count
 from megatron_det.launch import launcher
 from megatron_det.records.run import FORMAT_VERSION
-from megatron_det.testing.cases.runner import FAILED, REFUSED, Outcome, Runner
+from megatron_det.runtime.flags import count
+from megatron_det.verify.cases.runner import FAILED, REFUSED, Outcome, Runner
 
 
 def _parser() -> argparse.ArgumentParser:

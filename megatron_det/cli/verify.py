@@ -12,11 +12,11 @@ from pathlib import Path
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
 from megatron_det.cli.output import print_json, print_table
 from megatron_det.errors import InputError
-from megatron_det.integrations.flags import add_nproc, count, split_flags
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
-from megatron_det.testing import layouts, resume_at, verify
+from megatron_det.runtime.flags import add_nproc, count, split_flags
 from megatron_det.text import printable
+from megatron_det.verify import launches, layouts, resume_at
 
 
 def _layouts(text: str) -> list[layouts.Layout]:
@@ -84,12 +84,12 @@ def main(argv: Sequence[str]) -> int:
         raise InputError("--layouts sets the number of ranks for each launch. Drop --nproc.")
     if args.layouts and args.resume_at:
         raise InputError("--resume-at and --layouts are two checks. Run verify once with each.")
-    recipe = verify.Recipe(None, (), command) if command else verify.Recipe.parse(flags)
+    recipe = launches.Recipe(None, (), command) if command else launches.Recipe.parse(flags)
     # Other machines see the working directory more often than they see this one's /tmp.
     with _workspace(args.run_dir, Path.cwd() if command else None) as (folder, keep):
         try:
             status = _across_layouts(recipe, folder, args) if args.layouts else _twice(recipe, folder, args)
-        except verify.LaunchFailed as failure:
+        except launches.LaunchFailed as failure:
             if failure.status != UNUSABLE:
                 print(f"megatron-det verify: a launch failed with status {failure.status}", file=sys.stderr)
             return UNUSABLE if failure.status == UNUSABLE else DIFFERS
@@ -112,41 +112,41 @@ def _workspace(given: Path | None, parent: Path | None) -> Iterator[tuple[Path, 
         yield folder, exits.pop_all
 
 
-_Launch = tuple[str, verify.Recipe, int | None]
+_Launch = tuple[str, launches.Recipe, int | None]
 """The name of its folder, what to run, and on how many ranks."""
 
 
 def _compare_again(folder: Path, pair: Sequence[_Launch], suffix: str, flags: list[str]) -> Comparison:
-    run_dirs = verify.claim(folder, [name + suffix for name, _, _ in pair])
+    run_dirs = launches.claim(folder, [name + suffix for name, _, _ in pair])
     for index, (run_dir, (_, recipe, nproc)) in enumerate(zip(run_dirs, pair, strict=True)):
         recipe.launch(run_dir, nproc, *flags, perturbed=index > 0)
-    return verify.compare(*run_dirs)
+    return launches.compare(*run_dirs)
 
 
-def _twice(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
+def _twice(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> int:
     if args.resume_at:
         return diff.report(resume_at.compare(recipe, folder, args.nproc, args.resume_at), as_json=args.json)
-    first, second = verify.claim(folder, ["first", "second"])
+    first, second = launches.claim(folder, ["first", "second"])
     print("Launch 1 of 2", file=sys.stderr)
     recipe.launch(first, args.nproc)
     print("Launch 2 of 2, with perturbed timing", file=sys.stderr)
     recipe.launch(second, args.nproc, perturbed=True)
     rerun = functools.partial(_compare_again, folder, [(d.name, recipe, args.nproc) for d in (first, second)])
-    return diff.report(verify.with_origin(verify.compare(first, second), rerun), as_json=args.json)
+    return diff.report(launches.with_origin(launches.compare(first, second), rerun), as_json=args.json)
 
 
-def _across_layouts(recipe: verify.Recipe, folder: Path, args: argparse.Namespace) -> int:
+def _across_layouts(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> int:
     names = [layout.name for layout in args.layouts]
-    run_dirs = verify.claim(folder, names)
+    run_dirs = launches.claim(folder, names)
     launches = layouts.launches(recipe, args.layouts)
     for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, launches, strict=True)):
         print(f"Launch {index + 1} of {len(names)}: {names[index]}", file=sys.stderr)
         variant.launch(run_dir, nproc, perturbed=index > 0)
 
-    comparisons = [verify.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
+    comparisons = [launches.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
     if odd := next((index for index, each in enumerate(comparisons) if each.verdict == "differs"), None):
         rerun = functools.partial(_compare_again, folder, [(names[i], *launches[i]) for i in (0, odd)])
-        comparisons[odd] = verify.with_origin(comparisons[odd], rerun)
+        comparisons[odd] = launches.with_origin(comparisons[odd], rerun)
     different = [comparison for comparison in comparisons if not comparison.identical]
     reports, table = [], []
     for name, (_, nproc), comparison in zip(names, launches, comparisons, strict=True):

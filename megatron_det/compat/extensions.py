@@ -21,9 +21,10 @@ FUSION_NEEDS_APEX = (
 _LOAD_ENGINE = """
 import sys
 from megatron_det.compat import stack
+from megatron_det.cpu import startup
 try:
     if sys.argv[1:]:
-        stack.prepare()
+        startup.prepare()
     import transformer_engine.pytorch
 except Exception as error:
     raise SystemExit(" ".join(str(error.__cause__ or error).split()))

@@ -9,11 +9,12 @@ from typing import Any
 
 from megatron_det import determinism
 from megatron_det.collectives import is_fixed_order
-from megatron_det.compat.megatron import experts, language_models, parameters, schedules
+from megatron_det.compat import classes
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.guarantee import Guarantee
 from megatron_det.invariance import batches, losses, models
+from megatron_det.invariance.hooks import experts, language_models, schedules
 from megatron_det.invariance.norms import Norms
 from megatron_det.invariance.passes import Passes
 from megatron_det.invariance.randomness import Streams
@@ -221,8 +222,8 @@ def _check_chunk(chunk: Any) -> None:
     models.check_class([kind.__name__ for kind in type(root).__mro__])
     layers = getattr(getattr(root, "decoder", None), "layers", None)
     if (
-        not parameters.is_a(root, "LanguageModule")
+        not classes.is_a(root, "LanguageModule")
         or layers is None
-        or not all(parameters.is_a(layer, *language_models.LAYERS) for layer in layers)
+        or not all(classes.is_a(layer, *language_models.LAYERS) for layer in layers)
     ):
         raise models.not_covered(type(root).__name__)

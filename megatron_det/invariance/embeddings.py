@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import ddp, language_models
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance.hooks import ddp, language_models
 
 Add = Callable[[Any, torch.Tensor], None]
 """Puts one term of a weight's gradient onto the grid."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_det.compat.megatron import experts
-from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.classes import is_a
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance.hooks import experts
 
 Move = Callable[[Iterable[Any]], None]
 """Puts what these parameters have accumulated onto the grid."""

@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.collectives import is_fixed_order, sums
-from megatron_det.compat.megatron import ddp, parameters
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
 from megatron_det.invariance import grid
 from megatron_det.invariance.embeddings import TiedEmbedding
+from megatron_det.invariance.hooks import ddp
 from megatron_det.invariance.reference import ReferenceLayout
+from megatron_det.model_state import parameters
 from megatron_det.numerics import fixed_point
 
 

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import ddp, shards
 from megatron_det.compat.patches import Patches
+from megatron_det.invariance.hooks import ddp
+from megatron_det.model_state import shards
 from megatron_det.numerics import fixed_point
 from megatron_det.numerics.runs import equal_part, joined
 

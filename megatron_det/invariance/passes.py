@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from megatron_det.compat.megatron import language_models, routers, schedules
 from megatron_det.compat.patches import Patches
 from megatron_det.invariance import experts
 from megatron_det.invariance.gradients import Gradients
+from megatron_det.invariance.hooks import language_models, routers, schedules
 from megatron_det.invariance.logs import Logs
 from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.invariance.routers import GlobalLoss

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import language_models
 from megatron_det.compat.patches import Patches
+from megatron_det.invariance.hooks import language_models
 from megatron_det.numerics.seeds import derive_seed
 
 _SAME_ON_EVERY_TP_RANK, _EXPERTS = "data-parallel-rng", "expert-parallel-rng"

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.compat.megatron import routers
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
+from megatron_det.invariance.hooks import routers
 
 
 class GlobalLoss:

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.collectives.work import Done
-from megatron_det.compat.torch import c10d, threads
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance.hooks import threads
 from megatron_det.numerics.ordered_sum import ordered_sum
 
 

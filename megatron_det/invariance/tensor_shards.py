@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_det.compat.megatron import ddp, language_models, shard_state, tp_sizes
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch.threads import Threads
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance.hooks import ddp, language_models, shard_state, tp_sizes
+from megatron_det.invariance.hooks.threads import Threads
 from megatron_det.invariance.shard_groups import ShardGroup
 
 

@@ -17,7 +17,7 @@ from megatron_det.kernels.scan import LIBRARIES, Kernel, Kind, read_source, scan
 from megatron_det.kernels.syntax import module_name
 
 if TYPE_CHECKING:
-    from megatron_det.compat.torch.activity import Activity
+    from megatron_det.kernels.activity import Activity
 
 UNREGISTERED = "unregistered"
 #: What has no entry of its own, and needs none.

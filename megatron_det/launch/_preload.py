@@ -4,7 +4,7 @@ import contextlib
 
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.stack import preload
+from megatron_det.cpu.startup import preload
 from megatron_det.errors import DeterminismError
 
 preload()

@@ -1,32 +1,24 @@
 """Running a function as a job: on local ranks, or as one rank under torchrun or Slurm."""
 
 import datetime
-import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megatron_det.compat import stack
+from megatron_det.compat.torch import jitter
+from megatron_det.cpu import startup
 from megatron_det.errors import InputError, ReplicaDriftError
-from megatron_det.launch import jitter, variables
+from megatron_det.launch import variables
 from megatron_det.launch.local_ranks import start_ranks
 from megatron_det.launch.processes import Output, run_command
-
-#: With 1, ranks that outnumber the GPUs share them over NCCL, and not over gloo.
-SHARE_VARIABLE = "MEGATRON_DET_SHARE_GPU_OVER_NCCL"
-
-#: The file in which the ranks of `run` tell it of a failure.
-FAILURES = "MEGATRON_DET_FAILURES"
+from megatron_det.runtime.placement import _shares_over_nccl, native_backend
 
 
 def is_one_rank_of_a_job() -> bool:
     """Whether torchrun, or srun with several tasks, started this process."""
     return bool(variables.of_this_rank())
-
-
-def started_by_us() -> bool:
-    return FAILURES in os.environ or multiprocessing.parent_process() is not None
 
 
 def world_size(nproc: int | None) -> int:
@@ -40,21 +32,6 @@ def world_size(nproc: int | None) -> int:
     return int(variables.of_this_rank()["WORLD_SIZE"])
 
 
-def native_backend() -> str:
-    """NCCL where each rank has a GPU of its own, or may share one over it, and gloo otherwise."""
-    return "nccl" if _shares_over_nccl() or not ranks_outnumber_gpus() else "gloo"
-
-
-def ranks_outnumber_gpus() -> bool:
-    import torch
-
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
-
-
-def _shares_over_nccl() -> bool:
-    return os.environ.get(SHARE_VARIABLE) == "1" and stack.gpu_in_use() and ranks_outnumber_gpus()
-
-
 def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
     """Take this rank's GPU, and initialise the default group.
 
@@ -63,7 +40,7 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
     import torch
     import torch.distributed as dist
 
-    stack.preload()
+    startup.preload()
     if stack.gpu_in_use():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     if _shares_over_nccl():
@@ -93,7 +70,7 @@ def run_job(
         return status
     if not stack.gpu_in_use():
         # Import once, then fork. CUDA does not survive a fork, so with a GPU each rank starts afresh.
-        stack.preload()
+        startup.preload()
     method = "spawn" if stack.gpu_in_use() else "fork"
     return max(start_ranks(_rank_main, (function, args, backend), ranks, start_method=method))
 

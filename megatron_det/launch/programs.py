@@ -18,8 +18,10 @@ from typing import Any
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import gloo_threads
+from megatron_det.compat.torch import jitter
 from megatron_det.errors import InputError, ReplicaDriftError
-from megatron_det.launch import interpreter, jitter, launcher, local_ranks, processes
+from megatron_det.launch import interpreter, launcher, local_ranks, processes
+from megatron_det.runtime import placement
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 10
@@ -45,7 +47,7 @@ def run_program(main: Callable[[], None], command: Sequence[str], nproc: int | N
     handle, name = tempfile.mkstemp(prefix="megatron-det-")
     os.close(handle)
     try:
-        listener, envs = local_ranks.rendezvous(count, {launcher.FAILURES: name})
+        listener, envs = local_ranks.rendezvous(count, {placement.FAILURES: name})
         running: dict[int, int] = {}
         with Patches() as handlers:
             _forward_signals(running, handlers)
@@ -93,7 +95,7 @@ def _as_a_rank(main: Callable[[], None]) -> int:
         mistake = str(error) if isinstance(error, InputError) else None
         status = _REFUSED if mistake else interpreter.status_of(error)
         is_told = is_the_rank and status and _tell_the_launcher(status, mistake)
-        if is_told and any(each["mistake"] for each in _failures(os.environ[launcher.FAILURES])):
+        if is_told and any(each["mistake"] for each in _failures(os.environ[placement.FAILURES])):
             pass  # the launcher says it, once
         elif mistake:
             print(f"megatron-det run: {mistake}", file=sys.stderr)
@@ -106,7 +108,7 @@ def _as_a_rank(main: Callable[[], None]) -> int:
 
 
 def _tell_the_launcher(status: int, mistake: str | None) -> bool:
-    if not os.path.exists(name := os.environ.get(launcher.FAILURES, "")):
+    if not os.path.exists(name := os.environ.get(placement.FAILURES, "")):
         return False
     line = {"rank": int(os.environ.get("RANK", "0")), "status": status, "mistake": mistake}
     with open(name, "ab", buffering=0) as file:

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megatron_det.compat.megatron import aux_state
-from megatron_det.compat.megatron.parameters import Model, Place, global_name, global_places, is_a
-from megatron_det.compat.megatron.shards import Shard, local_values, outside_the_model
+from megatron_det.compat.classes import is_a
+from megatron_det.compat.megatron.optimizers import local_values
+from megatron_det.model_state import aux_state
+from megatron_det.model_state.parameters import Model, Place, global_name, global_places
+from megatron_det.model_state.shards import Shard, outside_the_model
 from megatron_det.numerics.digest import COLUMNS, MASK, Digests, digest_stacked
 from megatron_det.records.state import key_of
 

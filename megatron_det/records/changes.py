@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from megatron_det.compat.megatron.parameters import Model, chunks_of
-from megatron_det.compat.megatron.shards import inner_optimizer, unchained
+from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
 from megatron_det.compat.patches import Patches
+from megatron_det.model_state.parameters import Model, chunks_of
 
 
 class Changes:

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from megatron_det.compat.megatron.parameters import Model, chunks_of, is_a
-from megatron_det.compat.megatron.shards import Shard, local_values
+from megatron_det.compat.classes import is_a
+from megatron_det.compat.megatron.optimizers import local_values
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import programs
+from megatron_det.model_state.parameters import Model, chunks_of
+from megatron_det.model_state.shards import Shard
 from megatron_det.numerics.digest import MASK, digest_all
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.metrics import FINAL_STATE, OTHER_MODULES

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from megatron_det.compat.megatron import aux_state, step_points
-from megatron_det.compat.megatron.shards import Shard, replica_scope
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError, ReplicaDriftError
+from megatron_det.model_state import aux_state, step_points
+from megatron_det.model_state.shards import Shard, replica_scope
 from megatron_det.records.aux_state import read_later
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import digest_pieces, label, signature

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from megatron_det.compat.megatron.parameters import Model
-from megatron_det.compat.megatron.shards import Shard, owned_shards, replica_scope
+from megatron_det.model_state.parameters import Model
+from megatron_det.model_state.shards import Shard, owned_shards, replica_scope
 from megatron_det.numerics.digest import MASK, digest_all
 from megatron_det.numerics.runs import equal_part
 from megatron_det.records.exchange import Exchange

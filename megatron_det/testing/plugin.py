@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from megatron_det.testing import options
+from megatron_det.kernels.replaying import options
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

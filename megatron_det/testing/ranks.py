@@ -11,13 +11,14 @@ from megatron_det.compat import stack
 from megatron_det.launch import launcher
 from megatron_det.launch.local_ranks import start_ranks
 from megatron_det.launch.processes import ProcessFailure
+from megatron_det.runtime import placement
 
 T = TypeVar("T")
 
 _PRELOADED = (
     "megatron_det.launch._preload",
     "megatron_det.trainer.loop",
-    "megatron_det.integrations.recorder",
+    "megatron_det.runtime.recorder",
 )
 
 
@@ -58,7 +59,7 @@ def _rank_main(function: Callable[..., T], args: tuple[Any, ...], backend: str |
 
     faulthandler.dump_traceback_later(0.9 * timeout, file=2)  # where a rank that hangs is stuck
     if backend == "fixed-order":
-        backend = f"det_{launcher.native_backend()}"
+        backend = f"det_{placement.native_backend()}"
     launcher.join(backend, datetime.timedelta(seconds=timeout))
     torch.set_num_threads(1)
     return function(*args)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_det.compat.megatron import step_points
-from megatron_det.compat.megatron.parameters import is_a
-from megatron_det.compat.megatron.rng_checksums import RngChecksums
+from megatron_det.compat.classes import is_a
 from megatron_det.compat.torch import module_calls
+from megatron_det.model_state import step_points
 from megatron_det.trace.format import Kind, Label
 from megatron_det.trace.log import NO_DIGEST, EventLog
+from megatron_det.trace.rng_checksums import RngChecksums
 
 RECEIVED = "input_tensor"
 _MAX_DEPTH = 3

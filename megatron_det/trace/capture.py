@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from megatron_det.compat.cpu import portable_cpu
-from megatron_det.compat.megatron import random_state, step_points
+from megatron_det.compat.megatron import random_state
 from megatron_det.compat.torch import module_calls
 from megatron_det.errors import InputError
 from megatron_det.files import replacing
+from megatron_det.model_state import step_points
 from megatron_det.trace.calls import Calls, Site, tensors_in
 from megatron_det.trace.stored_objects import Writer, store_tensor
 from megatron_det.trace.targets import Look

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from megatron_det.compat.torch import module_calls, operator_calls
+from megatron_det.compat.torch import module_calls
 from megatron_det.files import write_atomically
-from megatron_det.trace import operator_search
+from megatron_det.trace import operator_calls, operator_search
 from megatron_det.trace.calls import Calls, Site, tensors_in
 from megatron_det.trace.log import EventLog
 from megatron_det.trace.operator_search import ALLOCATES, COMMUNICATES, RETURNS, RUNS

@@ -10,18 +10,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_det.collectives.observers import Observer, Operation, observe
-from megatron_det.compat.megatron import step_points
-from megatron_det.compat.megatron.parameters import (
+from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import module_calls
+from megatron_det.errors import InputError
+from megatron_det.model_state import step_points
+from megatron_det.model_state.parameters import (
     GlobalParameter,
     Model,
     chunks_of,
     global_modules,
     global_places,
 )
-from megatron_det.compat.megatron.shards import Shard
-from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import module_calls
-from megatron_det.errors import InputError
+from megatron_det.model_state.shards import Shard
 from megatron_det.text import name_ranks
 from megatron_det.trace.calls import Calls, Site
 from megatron_det.trace.format import Kind, Label, TraceWriter

@@ -8,9 +8,9 @@ from typing import Any
 from megatron_det.compat.megatron.rank_grid import Layout
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations.flags import add_nproc, add_record_args, amount, count, fraction, whole
 from megatron_det.invariance import reference
 from megatron_det.invariance.batches import check_data_parallel_size, check_grid
+from megatron_det.runtime.flags import add_nproc, add_record_args, amount, count, fraction, whole
 from megatron_det.trainer import limits
 
 

@@ -12,11 +12,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import adam_state, checkpoints, hyperparameters
+from megatron_det.checkpoints import (
+    data_identity,
+    hyperparameters,
+    metadata_file,
+    resume,
+    save_folder,
+    sharded,
+)
+from megatron_det.checkpoints.every_rank import on_every_rank, on_rank_zero
+from megatron_det.compat.megatron import adam_state
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, data_identity, resume
-from megatron_det.integrations.every_rank import on_every_rank, on_rank_zero
 from megatron_det.trainer.trainer import Trainer
 
 _SHAPE = (
@@ -55,7 +62,7 @@ def _derived(trainer: Trainer) -> dict[str, Any]:
 
 
 def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
-    metadata = {**checkpoints.RESHARDABLE, "dp_cp_group": trainer.groups.dp_cp}
+    metadata = {**sharded.RESHARDABLE, "dp_cp_group": trainer.groups.dp_cp}
     models = [chunk.module.sharded_state_dict(metadata=metadata) for chunk in trainer.model]
     state = {f"model{index}": model for index, model in enumerate(models)}
     return {**state, "optimizer": trainer.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
@@ -65,7 +72,7 @@ def _checksums(directory: Path, names: Iterable[str]) -> dict[str, str]:
     """The files are shared out between the ranks."""
     mine = [directory / name for name in sorted(names)[dist.get_rank() :: dist.get_world_size()]]
     shares = on_every_rank(
-        lambda: {path.name: checkpoint_folder.checksum(path) for path in mine if path.is_file()},
+        lambda: {path.name: save_folder.checksum(path) for path in mine if path.is_file()},
         f"cannot read {directory}",
     )
     return {name: checksum for share in shares for name, checksum in share.items()}
@@ -78,9 +85,9 @@ def claimed(args: argparse.Namespace) -> Iterator[Path | None]:
 
         def claim() -> Path | None:
             if args.save:
-                checkpoint_folder.to_load(args)  # a refused run makes no folder
-                exits.enter_context(checkpoint_folder.held(args.save))
-            return checkpoint_folder.to_load(args)
+                save_folder.to_load(args)  # a refused run makes no folder
+                exits.enter_context(save_folder.held(args.save))
+            return save_folder.to_load(args)
 
         yield on_rank_zero(claim, "cannot read the checkpoints")
 
@@ -88,7 +95,7 @@ def claimed(args: argparse.Namespace) -> Iterator[Path | None]:
 def save(trainer: Trainer) -> None:
     """Write the checkpoint under another name, and point to it only once it is whole."""
     root = Path(trainer.args.save)
-    final = checkpoint_folder.step_folder(root, trainer.iteration)
+    final = save_folder.step_folder(root, trainer.iteration)
     draft = final.with_name(f"{final.name}.unfinished")
     what = f"cannot save step {trainer.iteration} to {root}, where the earlier checkpoints are still whole"
 
@@ -100,15 +107,15 @@ def save(trainer: Trainer) -> None:
     def publish() -> None:
         progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
         entries = {**progress, **contents, "files": files}
-        checkpoint_metadata.write(draft, trainer.args, **entries, checksum=_checksum_of(entries))
-        if final in checkpoint_folder.whole_checkpoints(root):
+        metadata_file.write(draft, trainer.args, **entries, checksum=_checksum_of(entries))
+        if final in save_folder.whole_checkpoints(root):
             raise InputError(f"{final} has appeared since this job began, and is kept. Save elsewhere.")
-        checkpoint_folder.begin_save(root, trainer.iteration)
+        save_folder.begin_save(root, trainer.iteration)
         if final.exists():  # what a save that was cut short has left
             shutil.rmtree(final)
         draft.rename(final)
-        write_atomically(root / checkpoint_folder.TRACKER, str(trainer.iteration))
-        checkpoint_folder.end_save(root, trainer.iteration)
+        write_atomically(root / save_folder.TRACKER, str(trainer.iteration))
+        save_folder.end_save(root, trainer.iteration)
 
     if trainer.args.overlap_param_gather:
         for chunk in trainer.model:
@@ -117,7 +124,7 @@ def save(trainer: Trainer) -> None:
     contents = {"model": _shape(trainer), "derived": _derived(trainer), **digests}
     try:
         on_rank_zero(begin, what)
-        on_every_rank(lambda: checkpoints.save(_state(trainer, is_loading=False), draft), what)
+        on_every_rank(lambda: sharded.save(_state(trainer, is_loading=False), draft), what)
         adam_state.forget_if_unused(trainer.optimizer)
         files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft), what))
         on_rank_zero(publish, what)
@@ -131,23 +138,23 @@ def save(trainer: Trainer) -> None:
 def load(trainer: Trainer, directory: Path) -> None:
     from megatron.core import dist_checkpointing
 
-    metadata = checkpoint_metadata.read(directory)
+    metadata = metadata_file.read(directory)
     if metadata is None or not all(type(metadata.get(name)) is kind for name, kind in _RELIED_ON.items()):
         raise InputError(
             f"{directory} is corrupt, or was not saved by `megatron-det pretrain`: it lacks our "
-            f"{checkpoint_metadata.FILE}. Resume from an earlier checkpoint with --ckpt-step, or with the "
+            f"{metadata_file.FILE}. Resume from an earlier checkpoint with --ckpt-step, or with the "
             "script that saved this one."
         )
     found = _checksums(directory, metadata["files"])
     damaged = sorted(name for name, checksum in metadata["files"].items() if found.get(name) != checksum)
     if metadata.get("checksum", _checksum_of(metadata)) != _checksum_of(metadata):  # older ones have none
-        damaged = [checkpoint_metadata.FILE]
+        damaged = [metadata_file.FILE]
     if damaged:
         raise InputError(
             f"The checkpoint {directory} is corrupt: {damaged[0]} is missing or has changed since it was saved. "
             "Resume from an earlier one with --ckpt-step and another --save folder."
         )
-    if checkpoint_folder.step_of(directory) not in (0, metadata["step"]):
+    if save_folder.step_of(directory) not in (0, metadata["step"]):
         raise InputError(f"{directory} holds step {metadata['step']}. Give the folder its own name back.")
     then, now = metadata["model"], _shape(trainer)
     if changes := [
@@ -158,7 +165,7 @@ def load(trainer: Trainer, directory: Path) -> None:
         )
 
     wanted = _state(trainer, is_loading=True)
-    optimizer_state = checkpoints.load_optimizer_state(wanted.pop("optimizer"), directory)
+    optimizer_state = sharded.load_optimizer_state(wanted.pop("optimizer"), directory)
     state = dist_checkpointing.load(wanted, str(directory))
     for index, chunk in enumerate(trainer.model):
         chunk.module.load_state_dict(state[f"model{index}"])

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_det.checkpoints import data_identity
 from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.files import read_text
-from megatron_det.integrations import data_identity
 
 _BYTES = 256
 _MOCK_DOCUMENTS = 1024

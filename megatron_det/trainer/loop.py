@@ -11,10 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_det.checkpoints import every_rank, metadata_file, save_folder
 from megatron_det.compat import stack
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.integrations import checkpoint_folder, checkpoint_metadata, every_rank
 from megatron_det.trainer import checkpoints, limits
 from megatron_det.trainer.trainer import Trainer
 
@@ -23,7 +23,7 @@ def train(given: argparse.Namespace) -> None:
     """Run `megatron-det pretrain` as one rank of the default group."""
     with limits.memory_refusals(), checkpoints.claimed(given) as checkpoint, contextlib.ExitStack() as exits:
         if checkpoint:
-            checkpoint_metadata.adopt_grid(checkpoint_metadata.read(checkpoint), given)
+            metadata_file.adopt_grid(metadata_file.read(checkpoint), given)
         trainer = Trainer(given)
         exits.callback(trainer.close)
         args = trainer.args
@@ -51,7 +51,7 @@ def train(given: argparse.Namespace) -> None:
                 )
             if args.save and (stop or _due(step, args.save_interval)):
                 checkpoints.save(trainer)
-                _say(f"saved {checkpoint_folder.step_folder(args.save, step)}")
+                _say(f"saved {save_folder.step_folder(args.save, step)}")
 
 
 def train_quietly(args: argparse.Namespace) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import parameters
 from megatron_det.errors import InputError
 from megatron_det.invariance.reference import ReferenceLayout
+from megatron_det.model_state import parameters
 from megatron_det.numerics.seeds import derive_seed
 from megatron_det.trainer import arguments, limits
 

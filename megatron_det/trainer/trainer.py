@@ -14,11 +14,11 @@ import torch.distributed as dist
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import optimizers
 from megatron_det.errors import InputError
-from megatron_det.integrations import setup
-from megatron_det.integrations.settings import RunSettings
 from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.invariance.batches import DEFAULT_GRID
 from megatron_det.numerics.seeds import derive_seed
+from megatron_det.runtime import setup
+from megatron_det.runtime.settings import RunSettings
 from megatron_det.trainer import arguments, data, model
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from megatron_det.compat.megatron import shards
-from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.classes import is_a
+from megatron_det.compat.megatron import optimizers
 from megatron_det.compat.patches import Patches
 
 
@@ -48,13 +48,15 @@ def start(optimizer: Any) -> None:
 
 def forget_if_unused(optimizer: Any) -> None:
     """Drop the state that only a save or a load has made, so that a run is as it would be without them."""
-    for inner in filter(None, map(shards.inner_optimizer, shards.unchained(optimizer))):
+    for inner in filter(None, map(optimizers.inner_optimizer, optimizers.unchained(optimizer))):
         parts = [inner, *getattr(inner, "sub_optimizers", ())]
         states = [state for part in parts for state in part.state.values() if state]
         groups = [group for part in parts for group in part.param_groups]
         if not states or any(each.get("step") for each in (*groups, *states)):
             continue
-        if all("exp_avg_sq" in each and not shards.local_values(each["exp_avg_sq"]).any() for each in states):
+        if all(
+            "exp_avg_sq" in each and not optimizers.local_values(each["exp_avg_sq"]).any() for each in states
+        ):
             for part in parts:
                 part.state.clear()
             for group in groups:
@@ -122,7 +124,7 @@ def _save_before_the_first_update(patches: Patches) -> None:
         @functools.wraps(describe)
         def with_state(self: Any, *args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(describe).bind(self, *args, **kwargs).arguments
-            if given.get("is_loading") or (inner := shards.inner_optimizer(self)) is None:
+            if given.get("is_loading") or (inner := optimizers.inner_optimizer(self)) is None:
                 return describe(self, *args, **kwargs)
             start(inner)
             described = describe(self, *args, **kwargs)
@@ -157,7 +159,7 @@ def _save_empty_fsdp_shards(patches: Patches) -> None:
         described = describe(self, is_loading)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, torch.optim.Adam) else ():
             for parameter in group["params"]:
-                if not shards.local_values(parameter).numel():
+                if not optimizers.local_values(parameter).numel():
                     # The count that is saved must come from a rank that has made the updates.
                     state = _first_state(parameter, group) if is_loading else _zero_moments(parameter)
                     described["state"][self._param_name(parameter)] = state
@@ -219,7 +221,7 @@ def _count_steps_of_empty_optimizers(patches: Patches) -> None:
 
     def with_the_largest_count(call: Callable[[], Any], given: dict[str, Any]) -> Any:
         described, links = call(), given["self"].chained_optimizers
-        inner = [shards.inner_optimizer(link) for link in links]
+        inner = [optimizers.inner_optimizer(link) for link in links]
         if (
             len(links) > 1
             and not given.get("is_loading")

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import adam_state, fused_gradients, scales
+from megatron_det.compat.megatron import adam_state, fused_gradients, requantising
 from megatron_det.compat.patches import Patches
 
 
 def install(patches: Patches) -> None:
     adam_state.install(patches)
     fused_gradients.install(patches)
-    scales.requantise_on_load(patches)
+    requantising.requantise_on_load(patches)
     _pair_batched_sends(patches)
     _keep_cached_loss_mask(patches)
     _pass_gloo_groups(patches)

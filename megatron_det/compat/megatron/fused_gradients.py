@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.classes import is_a
 from megatron_det.compat.patches import Patches
 
 

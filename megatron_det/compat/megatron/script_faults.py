@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from megatron_det.compat.megatron import ddp, random_state, scripts, shards
+from megatron_det.compat.megatron import random_state, scripts
 from megatron_det.compat.patches import Patches
+from megatron_det.invariance.hooks import ddp
+from megatron_det.model_state import shards
 
 
 def install(patches: Patches) -> None:

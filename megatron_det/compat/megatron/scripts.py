@@ -15,9 +15,10 @@ import sys
 import warnings
 from typing import Any
 
+from megatron_det.checkpoints import sharded
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import checkpoints
 from megatron_det.compat.patches import Hook, Patches
+from megatron_det.cpu import startup
 from megatron_det.errors import DeterminismError
 
 # Function: its module in megatron.training, and the parameters that we read.
@@ -64,7 +65,7 @@ def exists() -> bool:
 
 def load(patches: Patches) -> None:
     """Import `megatron.training`, make it ready for this machine, and refuse it if its hooks are unknown."""
-    stack.prepare()
+    startup.prepare()
     import megatron.core
 
     where = f"megatron-core {megatron.core.__version__} (at {megatron.core.__path__[0]})"
@@ -89,10 +90,10 @@ def load(patches: Patches) -> None:
     _use_built_helpers(patches)
     _know_our_backends(patches)
     if not stack.gpu_in_use():
-        from megatron_det.compat.cpu import megatron_core
+        from megatron_det.cpu import megatron_core
 
         megatron_core.pretend_a_gpu(patches)
-        checkpoints.save_without_a_server(patches)  # --async-save is refused here
+        sharded.save_without_a_server(patches)  # --async-save is refused here
 
 
 def set_up_logging() -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn.modules import module as torch_module
 
-from megatron_det.compat.megatron.parameters import is_a
+from megatron_det.compat.classes import is_a
 from megatron_det.compat.patches import Patches
 
 _SLOT = "_compiled_call_impl"

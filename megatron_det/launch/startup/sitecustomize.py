@@ -7,7 +7,7 @@ import sys
 
 if __name__ == "sitecustomize":
     if sys.version_info >= (3, 11) and importlib.util.find_spec("megatron_det"):
-        from megatron_det.launch import guard
+        from megatron_det.runtime import guard
 
         guard.install_if_requested()
 

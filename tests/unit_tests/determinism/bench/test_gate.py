@@ -89,7 +89,7 @@ def _megatron_ranges():
     import torch
     from megatron.core import utils
 
-    from megatron_det.compat.megatron.ranges import Ranges
+    from megatron_det.bench.ranges import Ranges
 
     def names():
         with torch.autograd.profiler.profile() as profile:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from megatron_det.collectives.settings import Settings
-from megatron_det.launch.launcher import SHARE_VARIABLE
+from megatron_det.runtime.placement import SHARE_VARIABLE
 
 #: The environment for real NCCL on more ranks than there are GPUs.
 OVER_NCCL = {SHARE_VARIABLE: "1"}

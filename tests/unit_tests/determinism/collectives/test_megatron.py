@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
+from megatron_det.cpu import startup
 from megatron_det.testing import run_on_ranks
 from megatron_det.testing.native_sums import record_native_sums
 
@@ -116,9 +117,8 @@ def test_megatron_fsdp_reduces_gradients_in_the_specified_order():
 
 @pytest.mark.parametrize("backend", ["det_nccl", "det_gloo"])
 def test_the_straggler_detector_keeps_its_tensors_where_the_backend_takes_them(backend, monkeypatch):
-    from megatron_det.compat import stack
 
-    stack.prepare()
+    startup.prepare()
     from megatron.core.utils import StragglerDetector
 
     monkeypatch.setattr(StragglerDetector, "_configured", False)

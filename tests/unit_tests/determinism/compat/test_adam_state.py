@@ -6,7 +6,7 @@ from ..trainer.runs import SHARDED, arguments
 
 
 def _save_and_load_before_a_step(folder):
-    from megatron_det.integrations import resume
+    from megatron_det.checkpoints import resume
     from megatron_det.trainer import checkpoints
     from megatron_det.trainer.trainer import Trainer
 

@@ -13,8 +13,9 @@ import torch
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import compiled
-from megatron_det.compat.torch.threads import Threads
+from megatron_det.cpu import startup
 from megatron_det.determinism import enable_deterministic_mode
+from megatron_det.invariance.hooks.threads import Threads
 from megatron_det.testing import run_on_ranks
 
 
@@ -49,7 +50,7 @@ def _compiled_under_the_mode():
     from megatron_det.compat.megatron import autotune
 
     functions = list(_fused_functions())
-    stack.restore()
+    startup.restore()
     for module, name, _ in functions:
         setattr(module, name, torch.compile(inspect.unwrap(getattr(module, name))))
     if hasattr(experts, "jit_fuser"):

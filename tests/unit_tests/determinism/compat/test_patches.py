@@ -10,6 +10,7 @@ import torch
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
+from megatron_det.cpu import startup
 from megatron_det.testing import RankError, run_on_ranks
 
 from ..trainer.runs import PP2, SHARDED, VPP, arguments, steps, train
@@ -19,14 +20,14 @@ on_the_cpu = pytest.mark.skipif(stack.gpu_in_use(), reason="the CPU layer is not
 
 def _without(module, patch):
     """Prepare again, with one patch left out."""
-    stack.restore()
+    startup.restore()
     with Patches() as patches:
         patches.set(sys.modules[f"megatron_det.compat.{module}"], patch, lambda patches: None)
-        stack.prepare()
+        startup.prepare()
 
 
 def _is_oldest():
-    stack.prepare()
+    startup.prepare()
     from megatron.core import __version__
 
     return __version__.startswith("0.16.")
@@ -47,7 +48,7 @@ def test_undo_restores_own_inherited_and_absent_attributes():
 
 
 def _restore_and_look():
-    stack.restore()
+    startup.restore()
     from megatron.core.pipeline_parallel import p2p_communication
 
     return (
@@ -134,7 +135,7 @@ def _unpermute(form, probs_dtype, hooks):
 
 
 def _unpermute_with_and_without_its_patch():
-    stack.prepare()
+    startup.prepare()
     from megatron.core.transformer.moe.token_dispatcher import unpermute
 
     torch.use_deterministic_algorithms(True)
@@ -245,7 +246,7 @@ def test_the_fsdp2_wrapper_takes_force_all_reduce():
 @on_the_cpu
 @pytest.mark.parametrize(("caller", "draws"), [("megatron.training.datasets", False), ("another", True)])
 def test_megatrons_data_loaders_leave_the_dropout_stream_alone(caller, draws):
-    stack.prepare()
+    startup.prepare()
     loader = eval("torch.utils.data.DataLoader([1])", {"torch": torch, "__name__": caller})
     before = torch.get_rng_state()
     iter(loader)
@@ -276,5 +277,5 @@ def test_the_cpu_layer_works_when_megatron_was_imported_first():
 
 @pytest.mark.gpu
 def test_the_cpu_layer_is_absent_on_a_gpu():
-    stack.prepare()
+    startup.prepare()
     assert torch.zeros(1, device="cuda").is_cuda

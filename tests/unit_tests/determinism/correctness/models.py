@@ -10,8 +10,9 @@ import torch
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
+from megatron_det.cpu import startup
 
-stack.prepare()
+startup.prepare()
 
 from megatron.core import tensor_parallel  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402

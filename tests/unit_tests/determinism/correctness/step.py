@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron.parameters import global_parameters
+from megatron_det.model_state.parameters import global_parameters
 
 from . import models  # readies Megatron
 from .table import RANKS

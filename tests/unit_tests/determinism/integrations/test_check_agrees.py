@@ -16,7 +16,7 @@ import pytest
 
 from megatron_det.golden import case_file
 from megatron_det.guarantee import Guarantee
-from megatron_det.testing.job_verdicts import GUARANTEES
+from megatron_det.preflight.job_verdicts import GUARANTEES
 
 from ..release import shell
 from ..transformer_engine import recipes
@@ -115,10 +115,11 @@ def _run_until_the_ranks_meet(ranks, words):
     from megatron.training import global_vars
 
     from megatron_det import determinism
+    from megatron_det.adapters import megatron_training
     from megatron_det.compat import stack
-    from megatron_det.compat.megatron import dry_run, scripts
+    from megatron_det.compat.megatron import scripts
     from megatron_det.compat.patches import Patches
-    from megatron_det.integrations import megatron_training
+    from megatron_det.preflight import dry_run
 
     def pretrain(call, given):
         config = given["cfg_container"]

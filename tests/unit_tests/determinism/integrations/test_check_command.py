@@ -10,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_det import determinism
-from megatron_det.compat.megatron import command_lines
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.preflight import command_lines, jobs
 from megatron_det.rules import fields
 from megatron_det.rules.features import FEATURES
 from megatron_det.rules.traps import TRAPS
-from megatron_det.testing import jobs
 from megatron_det.trainer import arguments
 
 from .test_examples import HAS_TRAINING, SCRIPT, needs_training
@@ -237,9 +236,9 @@ def test_an_argument_that_we_never_examined_gets_a_warning_once_it_is_set(check,
 def test_a_flag_read_by_its_name_sets_what_megatrons_parser_sets():
     import argparse
 
-    from megatron_det.compat import stack
+    from megatron_det.cpu import startup
 
-    stack.prepare()
+    startup.prepare()
     from megatron.training.arguments import add_megatron_arguments
 
     parser = add_megatron_arguments(argparse.ArgumentParser())

@@ -4,8 +4,8 @@ import types
 import numpy as np
 import pytest
 
-from megatron_det.compat import stack
-from megatron_det.integrations import data_identity
+from megatron_det.checkpoints import data_identity
+from megatron_det.cpu import startup
 
 
 def write_dataset(prefix, first_token=1):
@@ -41,7 +41,7 @@ def differing(a, b):
 
 
 def test_a_dataset_is_known_by_its_content_and_its_shuffle_and_not_by_its_path(tmp_path):
-    stack.prepare()
+    startup.prepare()
     a, moved, other = (
         write_dataset(tmp_path / name, first) for name, first in zip("abc", (1, 1, 2), strict=True)
     )

@@ -140,7 +140,7 @@ def test_a_scripts_own_settings_are_checked(ranks, flags, message):
 
 
 def _run_on_an_unknown_version():
-    from megatron_det.integrations import attachment
+    from megatron_det.launch import run
 
     if HAS_TRAINING:
         from megatron.training import training
@@ -149,7 +149,7 @@ def _run_on_an_unknown_version():
     with pytest.raises(
         DeterminismError, match="lacks training.training_log" if HAS_TRAINING else "without megatron"
     ):
-        attachment._rank_main(SCRIPT, ["--deterministic-mode"])
+        run._rank_main(SCRIPT, ["--deterministic-mode"])
 
 
 def test_a_megatron_without_our_hooks_is_refused():

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
+from megatron_det.checkpoints import save_folder
 from megatron_det.cli import main
 from megatron_det.errors import InputError
-from megatron_det.integrations import checkpoint_folder, outputs
+from megatron_det.runtime import outputs
 from megatron_det.testing import RankError, run_on_ranks
 
 from ..golden.files import lines, write_run
@@ -31,7 +32,7 @@ def owned(tmp_path, monkeypatch):
     for name in ("a/trace/0a/rank-0.bin", "ck/iter_0000002/.metadata", "case/model_config.yaml"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text("MODEL_ARGS:\n  --train-iters: 1\n")
-    (tmp_path / "ck" / checkpoint_folder.TRACKER).write_text("2")
+    (tmp_path / "ck" / save_folder.TRACKER).write_text("2")
     assert main(["golden", "record", "a", "-o", "golden.json"]) == 0
     return tmp_path
 
@@ -46,7 +47,7 @@ def owned(tmp_path, monkeypatch):
         "diff a b --html ck/iter_0000002/.metadata",
         "golden record a -o a/trace/0a/rank-0.bin",
         "golden record b -o moved.txt",
-        f"golden record a -o ck/{checkpoint_folder.TRACKER}",
+        f"golden record a -o ck/{save_folder.TRACKER}",
         "golden record golden.json --metric grad-norm -o ./golden.json",
         "test case --nproc 1 --update --golden case/model_config.yaml",
     ],
@@ -70,7 +71,7 @@ def test_non_persistent_checkpoints_may_not_lie_around_the_others(frequent):
         save="job/ck", load="base", non_persistent_ckpt_type="global", non_persistent_global_ckpt_dir=frequent
     )
     with pytest.raises(InputError, match="Megatron removes"):
-        checkpoint_folder.refuse_outputs_in_checkpoints(args)
+        save_folder.refuse_outputs_in_checkpoints(args)
 
 
 SMALL = "--deterministic-mode --num-layers 1 --save-interval 2"

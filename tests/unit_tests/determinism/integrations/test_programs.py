@@ -7,9 +7,10 @@ import textwrap
 import pytest
 
 from megatron_det.cli import main
-from megatron_det.integrations import request
 from megatron_det.records.run import load_run
-from megatron_det.testing import RankError, run_on_ranks, verify
+from megatron_det.runtime import request
+from megatron_det.testing import RankError, run_on_ranks
+from megatron_det.verify import launches
 
 from ..trainer.runs import steps
 from .test_examples import EXAMPLES
@@ -29,11 +30,12 @@ def train(model, *optimizers):
 
 def _run(script, *argv):
     """As one rank of `run`. Returns the number of native floating-point sums."""
-    from megatron_det.integrations import attachment
+    from megatron_det.adapters import attachment
+    from megatron_det.launch import run
     from megatron_det.testing.native_sums import record_native_sums
 
     with record_native_sums() as sums:
-        attachment._rank_main(str(script), list(map(str, argv)))
+        run._rank_main(str(script), list(map(str, argv)))
         attachment.detach()
     return len(sums)
 
@@ -52,7 +54,7 @@ def forked(monkeypatch):
     def launch(argv, env, output, perturbed):
         run(int(argv[2]), *argv[3:], **env)
 
-    monkeypatch.setattr(verify.launcher, "launch_afresh", launch)
+    monkeypatch.setattr(launches.launcher, "launch_afresh", launch)
 
 
 @pytest.mark.parametrize(

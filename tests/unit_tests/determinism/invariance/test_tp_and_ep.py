@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_det.compat.megatron import language_models
-from megatron_det.compat.megatron.ranges import Ranges
+from megatron_det.bench.ranges import Ranges
 from megatron_det.errors import DeterminismError, InputError
+from megatron_det.invariance.hooks import language_models
 from megatron_det.testing import run_on_ranks
 
 from ..trace import faults
@@ -110,7 +110,7 @@ class _Products(TorchDispatchMode):
 
 def _step(flags, faulty_shard=None):
     """Returns how often each GEMM and attention kernel ran, with which shapes and strides."""
-    from megatron_det.compat.torch import threads
+    from megatron_det.invariance.hooks import threads
     from megatron_det.trainer.trainer import Trainer
 
     seen, trainer = collections.Counter(), Trainer(arguments(f"{BASE} {flags}"))
@@ -210,9 +210,9 @@ def test_what_cannot_be_split_is_refused(ranks, flags, message):
 
 
 def test_verify_gives_each_named_layout_its_ranks_and_all_one_reference_layout():
-    from megatron_det.testing import layouts
-    from megatron_det.testing.verify import Recipe
     from megatron_det.trainer.arguments import parse_arguments
+    from megatron_det.verify import layouts
+    from megatron_det.verify.launches import Recipe
 
     def plan(text, flags):
         found = layouts.launches(Recipe(None, f"{BASE} {EXPERTS} {flags}".split()), layouts.parse(text))

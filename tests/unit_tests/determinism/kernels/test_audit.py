@@ -13,7 +13,8 @@ from megatron_det.errors import DeterminismError
 from megatron_det.kernels import manifest
 from megatron_det.kernels.entry import TORCH
 from megatron_det.kernels.inputs import Setting
-from megatron_det.testing import kernel_cases, run_on_ranks
+from megatron_det.testing import run_on_ranks
+from megatron_det.verify import kernel_cases
 
 from ..trainer import runs
 
@@ -47,7 +48,7 @@ exempt = "It is element-wise."
 
 def audited(step):
     """What rank 0 printed, and the error."""
-    from megatron_det.integrations import audit
+    from megatron_det.runtime import audit
 
     with contextlib.redirect_stdout(io.StringIO()) as out:
         try:
@@ -127,7 +128,7 @@ def test_a_users_manifest_registers_their_kernels(job):
 
 
 def run_the_example(folder, flags):
-    from megatron_det.integrations import attachment
+    from megatron_det.launch import run
 
     argv = [
         "--deterministic-mode",
@@ -140,7 +141,7 @@ def run_the_example(folder, flags):
         *flags,
     ]
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        attachment._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
+        run._rank_main(str(Path(__file__).parents[4] / "examples/pretrain_script.py"), argv)
     return out.getvalue()
 
 
@@ -153,7 +154,7 @@ def test_a_users_script_is_audited_and_keeps_its_bits(tmp_path):
 
 
 def operators_of_each_case():
-    from megatron_det.compat.torch import activity
+    from megatron_det.kernels import activity
 
     missed = []
     for entry in manifest.entries():

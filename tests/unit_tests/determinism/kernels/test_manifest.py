@@ -16,7 +16,7 @@ from megatron_det.kernels.entry import TORCH, Entry, Mode, Status
 from megatron_det.kernels.scan import Kind
 from megatron_det.kernels.syntax import module_name
 from megatron_det.rules import features
-from megatron_det.testing.kernel_workers import replay_all
+from megatron_det.verify.kernel_workers import replay_all
 
 ROOT = Path(__file__).resolve().parents[4]
 VERSION = probes.megatron_version()

@@ -10,7 +10,7 @@ import torch
 from megatron_det.cli import main
 from megatron_det.kernels.entry import Case, Mode
 from megatron_det.kernels.inputs import below, fp32, zeros
-from megatron_det.testing import kernel_cases, kernel_workers
+from megatron_det.verify import kernel_cases, kernel_workers
 
 
 def stand_in(name, mode, runs):

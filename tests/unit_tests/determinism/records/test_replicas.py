@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_det import Recorder
-from megatron_det.compat.megatron.parameters import global_modules, global_parameters
 from megatron_det.errors import InputError, ReplicaDriftError
+from megatron_det.model_state.parameters import global_modules, global_parameters
 from megatron_det.testing import run_on_ranks
 from tests.unit_tests.determinism.records.test_state import flip
 from tests.unit_tests.determinism.trainer import runs

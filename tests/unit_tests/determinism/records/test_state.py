@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron_det.compat import stack
-from megatron_det.compat.megatron.parameters import global_modules, global_parameters
-from megatron_det.compat.megatron.shards import owned_shards
+from megatron_det.model_state.parameters import global_modules, global_parameters
+from megatron_det.model_state.shards import owned_shards
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import StateDigest, label

@@ -92,7 +92,7 @@ def test_a_useless_or_risky_setting_warns_and_is_kept(name):
 
 
 def test_every_variable_that_megatron_checks_has_a_rule_with_its_default():
-    from megatron_det.compat.stack import prepare
+    from megatron_det.cpu.startup import prepare
 
     prepare()
     theirs = pytest.importorskip("megatron.training.determinism")

@@ -95,7 +95,7 @@ def refused(guarantee, *configs):
 
 @pytest.fixture(scope="module")
 def megatron():
-    from megatron_det.compat.stack import prepare
+    from megatron_det.cpu.startup import prepare
 
     prepare()
     from megatron.core.distributed import DistributedDataParallelConfig

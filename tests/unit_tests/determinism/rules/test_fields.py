@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from megatron_det import determinism
-from megatron_det.compat import stack
 from megatron_det.compat.megatron import scripts
+from megatron_det.cpu import startup
 from megatron_det.guarantee import Guarantee
 from megatron_det.rules import fields, resumes
 from megatron_det.rules.features import FEATURES
@@ -24,7 +24,7 @@ ADVICE = (
 
 @pytest.fixture(scope="module")
 def core():
-    stack.prepare()
+    startup.prepare()
     return importlib.import_module("megatron.core")
 
 

@@ -10,6 +10,7 @@ import pytest
 from megatron_det import DeterminismError, DeterminismWarning, enable_deterministic_mode
 from megatron_det.compat import stack, started
 from megatron_det.compat.megatron import autotune
+from megatron_det.cpu import startup
 from megatron_det.determinism import apply_determinism_to_args, check, guarantee_in_force
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
@@ -93,7 +94,7 @@ def test_a_frozen_config_is_refused_unless_it_has_the_flag(fresh_torch):
 
 
 def test_it_is_too_late_once_a_model_was_built_from_the_config(fresh_torch):
-    stack.prepare()
+    startup.prepare()
     from megatron.core.transformer import MegatronModule, TransformerConfig
 
     early, late = (TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1) for _ in range(2))
@@ -168,7 +169,7 @@ def _autotune_policies():
 
 
 def test_triton_autotuners_are_pinned_on_a_gpu_and_the_users_policy_is_kept():
-    stack.prepare()
+    startup.prepare()
     pytest.importorskip("megatron.core.tuning")
     assert run_on_ranks(_autotune_policies, 1, backend=None) == [(None, "pinned", 7)]
 

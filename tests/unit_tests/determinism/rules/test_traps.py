@@ -8,6 +8,7 @@ import pytest
 from megatron_det.cli import main
 from megatron_det.compat import extensions, probes, stack
 from megatron_det.compat.patches import Patches
+from megatron_det.cpu import startup
 from megatron_det.determinism import check
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
@@ -51,16 +52,16 @@ def test_an_engine_that_cannot_load_is_explained(tmp_path, monkeypatch, fresh_to
     [problem] = json.loads(capsys.readouterr().out)["problems"]
     assert problem.startswith(expected)
 
-    monkeypatch.setattr(stack, "_patches", Patches())
-    monkeypatch.setattr(stack, "_import_megatron", lambda: importlib.import_module("transformer_engine"))
+    monkeypatch.setattr(startup, "_patches", Patches())
+    monkeypatch.setattr(startup, "_import_megatron", lambda: importlib.import_module("transformer_engine"))
     with pytest.raises(InputError, match=expected):
-        stack.prepare()
+        startup.prepare()
     with pytest.raises(OSError), extensions.explaining_engine_failure():
         (tmp_path / "absent").read_text()
 
 
 def test_fused_accumulation_without_apex_is_explained(monkeypatch, capsys):
-    stack.prepare()
+    startup.prepare()
     from megatron.core import ModelParallelConfig
     from megatron.core.tensor_parallel import layers
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from megatron_det.cli import main
-from megatron_det.integrations import interruption, outputs
 from megatron_det.launch import launcher
 from megatron_det.records.run import load_run
+from megatron_det.runtime import interruption, outputs
 from megatron_det.testing import run_on_ranks
 
 from ..integrations.test_examples import SCRIPT, needs_training

@@ -6,10 +6,11 @@ import os
 
 import pytest
 
+from megatron_det.checkpoints import save_folder
 from megatron_det.cli import main
-from megatron_det.integrations import checkpoint_folder, outputs
 from megatron_det.records.writer import RecordWriter
-from megatron_det.testing import verify
+from megatron_det.runtime import outputs
+from megatron_det.verify import launches
 
 from ..integrations.test_examples import SCRIPT, attached, needs_training
 from ..trainer.runs import contents, steps
@@ -32,7 +33,7 @@ def launches_record(monkeypatch, *records):
             writer.append(step, line)
         writer.close(None)
 
-    monkeypatch.setattr(verify.Recipe, "launch", launch)
+    monkeypatch.setattr(launches.Recipe, "launch", launch)
 
 
 @pytest.mark.parametrize("flags", [[], ["--layouts", "1x1,2x1"]], ids=["twice", "layouts"])
@@ -61,7 +62,7 @@ def test_every_output_is_redirected_once_and_what_it_holds_is_still_read(monkeyp
     monkeypatch.setenv(outputs.VARIABLE, str(tmp_path / "first"))
     for root in ("save", "dataloader_save"):
         (tmp_path / root / "iter_0000002").mkdir(parents=True)
-    (tmp_path / "save" / checkpoint_folder.TRACKER).write_text("2")
+    (tmp_path / "save" / save_folder.TRACKER).write_text("2")
     (tmp_path / "dataloader_save/iter_0000002/state.pt").write_text("position")
     args = argparse.Namespace(
         **{name: name for name in outputs.NAMES}, load="save", record_memory_history=True
@@ -78,7 +79,7 @@ def test_a_scripts_launch_leaves_the_real_jobs_checkpoints_alone(tmp_path, monke
     def forked(argv, env, output, perturbed):
         attached(1, " ".join(argv[2:]), **env)
 
-    monkeypatch.setattr(verify.launcher, "launch_afresh", forked)
+    monkeypatch.setattr(launches.launcher, "launch_afresh", forked)
     job = tmp_path / "job"
     flags = (
         f"--deterministic-mode --num-layers 1 --save {job}/ck --load {job}/ck --save-interval 9 "
@@ -87,7 +88,7 @@ def test_a_scripts_launch_leaves_the_real_jobs_checkpoints_alone(tmp_path, monke
     )
     attached(1, f"{flags} --exit-interval 1")
     before = contents(job)
-    recipe = verify.Recipe(SCRIPT, f"{flags} --train-iters 4".split())
+    recipe = launches.Recipe(SCRIPT, f"{flags} --train-iters 4".split())
     recipe.launch(tmp_path / "first", None)
     assert contents(job) == before and job / "np/iter_0000001/.metadata" in before
     assert [line["step"] for line in steps(tmp_path / "first")] == [2, 3, 4]

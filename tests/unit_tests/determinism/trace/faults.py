@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_det.compat.megatron.parameters import global_modules
+from megatron_det.model_state.parameters import global_modules
 from megatron_det.records.run import load_run
 from megatron_det.trace import compare_with_traces
 

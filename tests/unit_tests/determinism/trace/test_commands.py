@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from megatron_det.cli import main
-from megatron_det.integrations.settings import RunSettings
-from megatron_det.testing import verify
+from megatron_det.runtime.settings import RunSettings
 from megatron_det.trainer import arguments
+from megatron_det.verify import launches
 from tests.unit_tests.determinism.trace import plain
 
 
@@ -65,7 +65,7 @@ def verified(monkeypatch, tmp_path, capsys):
                 **RunSettings.of(args, run_dir=run_dir).recorder_options,
             )
 
-        monkeypatch.setattr(verify.Recipe, "launch", launch)
+        monkeypatch.setattr(launches.Recipe, "launch", launch)
         status = main(["verify", "--json", "--run-dir", str(tmp_path), *flags])
         return status, json.loads(capsys.readouterr().out), traced
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_det.compat import stack
+from megatron_det.cpu import startup
 from megatron_det.errors import InputError
 from megatron_det.trainer.arguments import complete
 from megatron_det.trainer.data import Samples
@@ -15,7 +15,7 @@ TEXT = "".join(f"Line {i}: naïve café\n" for i in range(40))
 
 
 def samples(flags=""):
-    stack.prepare()
+    startup.prepare()
     return Samples(complete(arguments(flags), 1))
 
 
@@ -54,7 +54,7 @@ def test_text_reads_the_same_however_it_was_saved(text, tmp_path, encoding, newl
 
 @pytest.fixture
 def indexed(tmp_path):
-    stack.prepare()
+    startup.prepare()
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(f"{tmp_path}/corpus.bin", dtype=np.uint16)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch.distributed as dist
 
-from megatron_det.integrations import checkpoint_folder
+from megatron_det.checkpoints import save_folder
 from megatron_det.testing import RankError, run_on_ranks
 
 from .runs import DROPOUT, OVERLAP, PP2, SHARDED, VPP, steps, train
@@ -40,9 +40,9 @@ def test_a_restart_changes_no_bit(case, tmp_path):
 def _die_in_the_second_save(flags):
     import os
 
-    from megatron_det.compat.megatron import checkpoints
+    from megatron_det.checkpoints import sharded
 
-    save = checkpoints.save
+    save = sharded.save
 
     def save_and_die(state, directory):
         save(state, directory)
@@ -50,7 +50,7 @@ def _die_in_the_second_save(flags):
             next(directory.glob("*.distcp")).write_bytes(b"half")
             os.kill(os.getpid(), 9)
 
-    checkpoints.save = save_and_die
+    sharded.save = save_and_die
     train(flags)
 
 
@@ -61,7 +61,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_and_the_record(tmp_
     )
     with pytest.raises(RankError, match="SIGKILL"):
         run_on_ranks(_die_in_the_second_save, 3, resumable)
-    assert checkpoint_folder.latest(tmp_path / "saves").name == "iter_0000002"
+    assert save_folder.latest(tmp_path / "saves").name == "iter_0000002"
     assert len(steps(tmp_path / "run")) == 4
     assert run_on_ranks(_train_all, 3, [resumable, f"{flags} --run-dir {tmp_path}/straight"])[0] == [[], []]
     assert steps(tmp_path / "run") == steps(tmp_path / "straight")

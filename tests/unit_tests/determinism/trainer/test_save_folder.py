@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from megatron_det.checkpoints import save_folder
+from megatron_det.checkpoints.save_folder import TRACKER
 from megatron_det.errors import InputError
-from megatron_det.integrations import checkpoint_folder
-from megatron_det.integrations.checkpoint_folder import TRACKER
 from megatron_det.testing import run_on_ranks
 
 from .runs import arguments, contents, steps, train
@@ -30,7 +30,7 @@ def saves(tmp_path, monkeypatch):
     """What the rule sees of checkpoints at steps 2 and 4."""
     monkeypatch.chdir(tmp_path)
     for step in (2, 4):
-        (folder := checkpoint_folder.step_folder(tmp_path / "ck", step)).mkdir(parents=True)
+        (folder := save_folder.step_folder(tmp_path / "ck", step)).mkdir(parents=True)
         (folder / ".metadata").touch()
         (folder / "__0_0.distcp").touch()
     (tmp_path / "ck" / TRACKER).write_text("4")
@@ -54,24 +54,24 @@ def saves(tmp_path, monkeypatch):
 def test_a_run_that_would_overwrite_a_checkpoint_is_refused(saves, tracker, flags, message):
     (saves / TRACKER).write_text(tracker) if tracker else (saves / TRACKER).unlink()
     with pytest.raises(InputError, match=message):
-        checkpoint_folder.to_load(arguments(flags))
+        save_folder.to_load(arguments(flags))
 
 
 def test_what_a_save_left_when_it_was_cut_short_is_no_checkpoint(saves):
     resumable = arguments("--save ck --load ck --run-dir ck")
     (saves / TRACKER).write_text("2")
-    checkpoint_folder.begin_save(saves, 4)
-    assert checkpoint_folder.to_load(resumable).name == "iter_0000002"
-    checkpoint_folder.end_save(saves, 4)
+    save_folder.begin_save(saves, 4)
+    assert save_folder.to_load(resumable).name == "iter_0000002"
+    save_folder.end_save(saves, 4)
     with pytest.raises(InputError, match="would overwrite"):
-        checkpoint_folder.to_load(resumable)
+        save_folder.to_load(resumable)
     (saves / "iter_0000004/.metadata").unlink()
-    assert checkpoint_folder.to_load(resumable).name == "iter_0000002"
+    assert save_folder.to_load(resumable).name == "iter_0000002"
 
 
 HOLDER = """
 import sys
-from megatron_det.integrations.checkpoint_folder import held
+from megatron_det.checkpoints.save_folder import held
 with held(sys.argv[1]):
     print(flush=True)
     sys.stdin.read()
@@ -95,7 +95,7 @@ def test_a_folder_that_is_in_use_or_unwritable_is_refused_before_the_first_step(
         for busy, unwritable in run_on_ranks(_train_all, 3, [f"{flags}/ck", f"{flags}/file/ck"]):
             assert "another job is saving there" in busy and "cannot be written" in unwritable
     assert not (tmp_path / "run").exists()
-    with checkpoint_folder.held(tmp_path / "ck"):  # the killed job has left no lock
+    with save_folder.held(tmp_path / "ck"):  # the killed job has left no lock
         pass
 
 
@@ -130,7 +130,7 @@ def test_a_full_disk_ends_every_rank_with_one_message_and_keeps_the_earlier_chec
     assert others == [first, first]
     for error in first:
         assert error.startswith("cannot save step 2") and "free space" in error and "\n" not in error
-    assert checkpoint_folder.latest(tmp_path).name == "iter_0000002"
+    assert save_folder.latest(tmp_path).name == "iter_0000002"
 
 
 def _stopped_before_the_tracker(folder):

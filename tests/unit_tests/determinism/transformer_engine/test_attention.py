@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megatron_det import register_backends
 from megatron_det.compat import stack
+from megatron_det.cpu import startup
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
 
@@ -21,7 +22,7 @@ ROUNDING = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-5}
 def _stand_ins(monkeypatch):
     if not stack.uses_stand_ins():
         pytest.skip("tests the stand-ins")
-    stack.prepare()
+    startup.prepare()
     allow(monkeypatch.setenv, "FUSED")
 
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from megatron_det.compat import probes, stack
-from megatron_det.compat.cpu import devices
-from megatron_det.compat.cpu.engine import apex, extension, loader
 from megatron_det.compat.patches import Patches
+from megatron_det.cpu import devices, startup
+from megatron_det.cpu.engine import apex, extension, loader
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
 
@@ -57,7 +57,7 @@ def _use_the_engine():
             ("linear", "permute", "sort", "router", "rotary_of_latent")
         ):
             case()
-    with mock.patch.object(stack, "prepare") as prepare:
+    with mock.patch.object(startup, "prepare") as prepare:
         data = multiprocessing.spawn.get_preparation_data("child")
         pickle.loads(pickle.dumps({**data, "authkey": None}))
     prepare.assert_called_once()
@@ -93,8 +93,8 @@ def _launch_a_kernel_with_no_stand_in():
 
 def _installed_with_a_gpu():
     with mock.patch.object(stack, "gpu_in_use", return_value=True), contextlib.ExitStack() as after:
-        after.callback(stack.restore)
-        stack.prepare()
+        after.callback(startup.restore)
+        startup.prepare()
         return [name for name in _MODULES if name in sys.modules], stack.uses_stand_ins()
 
 
@@ -112,7 +112,7 @@ def _everything():
     found = types.SimpleNamespace(
         triton=_error(_launch_a_kernel_with_no_stand_in), apex="apex" in sys.modules
     )
-    stack.restore()
+    startup.restore()
     _, found.patches = _works_without(None)
     found.needless = [name for name in found.patches if _works_without(name)[0]]
     found.gpu, found.other = _installed_with_a_gpu(), _with_another_version()

@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
+from megatron_det.checkpoints import scales
 from megatron_det.compat import stack
-from megatron_det.compat.megatron import scales
+from megatron_det.cpu import startup
 from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import steps
@@ -120,11 +121,11 @@ def as_before_0_21():
     from megatron.core.optimizer import optimizer
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    stack.restore()
+    startup.restore()
     name = "quantize_and_sync_model_params_from_main_params"
     for kind in (DistributedOptimizer, optimizer.ChainedOptimizer, optimizer.MegatronOptimizer):
         delattr(kind, name)
-    stack.prepare()
+    startup.prepare()
     setattr(optimizer.MegatronOptimizer, name, lambda self: None)
 
     def load_lossily(self, *args, **kwargs):
@@ -139,7 +140,7 @@ def as_before_engine_2_19():
     """FusedAdam skips an empty group before it counts the step."""
     from megatron.core.optimizer import Adam
 
-    stack.restore()
+    startup.restore()
     step = Adam.step
 
     @functools.wraps(step)
@@ -150,7 +151,7 @@ def as_before_engine_2_19():
                 del group["step"]
 
     Adam.step = skipping
-    stack.prepare()
+    startup.prepare()
 
 
 def without_counting_zeros():

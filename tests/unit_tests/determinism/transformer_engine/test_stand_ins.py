@@ -34,7 +34,7 @@ def _stand_ins():
     """Where each is looked up, and its name. Queries, which take no tensor, are left out."""
     import transformer_engine.pytorch.triton.permutation as launchers
 
-    from megatron_det.compat.cpu.engine import apex, extension, permutation, triton_kernels
+    from megatron_det.cpu.engine import apex, extension, permutation, triton_kernels
 
     for source in (extension.tex, *apex.MODULES, triton_kernels.kernels, permutation.launchers):
         for name in source.__all__:

@@ -1,0 +1,1 @@
+"""Megatron and Transformer Engine without a GPU."""

@@ -1,0 +1,1 @@
+"""Where layout invariance reaches into Megatron and torch."""

@@ -1,0 +1,1 @@
+"""Calling a function again under stress, and comparing the bytes."""

@@ -1,0 +1,25 @@
+"""Launching the built-in trainer. What can be refused is refused here, before torch is imported."""
+
+import argparse
+
+from megatron_det.checkpoints import save_folder
+from megatron_det.launch import launcher
+from megatron_det.runtime import interruption, outputs, setup
+from megatron_det.runtime.settings import RunSettings
+from megatron_det.trainer import arguments
+
+
+def pretrain(args: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    setup.prepare_environment(RunSettings.of(args), arguments.complete(args, launcher.world_size(args.nproc)))
+    interruption.apply(args)
+    outputs.redirect(args)
+    save_folder.to_load(args)
+    return launcher.run_job(_rank_main, (args,), args.nproc, backend=None)
+
+
+def _rank_main(args: argparse.Namespace) -> None:
+    from megatron_det.trainer.loop import train_quietly
+
+    setup.init_process_group(RunSettings.of(args))
+    train_quietly(args)

@@ -1,0 +1,1 @@
+"""A model's and optimizer's tensors, by global name and index."""

@@ -1,0 +1,1 @@
+"""Judging a job and a machine before anything is launched."""

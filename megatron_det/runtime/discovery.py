@@ -1,0 +1,71 @@
+"""Finding a program's model and optimizers among the objects of its process."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from megatron_det.compat.classes import is_a
+from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
+from megatron_det.model_state.shards import updated_parameters
+
+
+def find(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
+    """The outermost modules that are trained, and the outermost optimizers.
+
+    `made` are the torch optimizers, oldest first. Both lists follow that order, so they are the same in each run.
+    """
+    gc.collect()  # so that no run finds a wrapper that another has already freed
+    model, optimizers = _among(gc.get_objects(), made)
+    if not model and gc.get_freeze_count():  # the program has called gc.freeze, which hides what it had built
+        gc.unfreeze()
+        model, optimizers = _among(gc.get_objects(), made)
+        gc.freeze()
+    return model, optimizers
+
+
+def _among(objects: list[Any], made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
+    from megatron.core.optimizer.optimizer import MegatronOptimizer
+
+    # By type: `isinstance` would ask proxies and lazy modules for their class.
+    types = {id(kind): kind for kind in map(type, objects)}
+    kinds = {
+        key for key, kind in types.items() if nn.Module in kind.__mro__ or MegatronOptimizer in kind.__mro__
+    }
+    alive = [each for each in objects if id(type(each)) in kinds]
+    optimizers = _outermost([each for each in alive if not isinstance(each, nn.Module)], made)
+    turns = {id(each): turn for turn, each in enumerate(updated_parameters(optimizers))}
+    return _roots([each for each in alive if isinstance(each, nn.Module)], turns), optimizers
+
+
+def _outermost(megatrons: Sequence[Any], made: Sequence[Any]) -> list[Any]:
+    def parts(optimizer: Any) -> set[int]:
+        links = list(unchained(optimizer))
+        return {id(each) for link in links for each in (link, inner_optimizer(link))} - {id(None)}
+
+    ages = {id(each): age for age, each in enumerate(made)}
+    everything = [*megatrons, *made]
+    inside = {part for each in everything for part in parts(each) - {id(each)}}
+    found = [each for each in everything if id(each) not in inside]
+    return sorted(found, key=lambda each: min(ages.get(part, len(ages)) for part in parts(each)))
+
+
+def _roots(modules: Sequence[nn.Module], turns: dict[int, int]) -> list[nn.Module]:
+    built = [each for each in modules if "_modules" in vars(each)]
+    children = {id(child) for each in built for child in each._modules.values()}
+    held = [
+        (each, {turns[id(p)] for p in each.parameters() if id(p) in turns})
+        for each in built
+        if id(each) not in children
+    ]
+    # A distributed optimizer may leave a rank nothing to update in one of its chunks.
+    held = [(each, its) for each, its in held if its or is_a(each, "_BaseDataParallel")]
+    held.sort(key=lambda pair: (-len(pair[1]), -len(list(pair[0].modules())), type(pair[0]).__name__))
+    chosen, covered = [], set[int]()
+    for module, its in held:
+        if not its or its - covered:
+            stages = (vars(each).get("vp_stage") for each in module.modules())
+            chosen.append((next((each for each in stages if each), 0), min(its, default=0), module))
+            covered |= its
+    return [module for *_, module in sorted(chosen, key=lambda each: each[:2])]

@@ -1,0 +1,100 @@
+"""The sequence that sets up a run, for `pretrain`, `run` and `bench` alike.
+
+1. `prepare_environment`, before any rank starts. It imports torch only for the portable profile.
+2. `enable_mode`, on each rank, and again whenever there is a new config to check.
+3. `init_process_group`, or `backend` where the script makes that call.
+4. `create_groups`, unless Megatron creates them.
+5. `Recording`, around the steps.
+"""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from megatron_det import determinism
+from megatron_det.compat.cpu import portable_cpu
+from megatron_det.compat.megatron.rank_grid import Layout
+from megatron_det.runtime import placement
+from megatron_det.runtime.settings import RunSettings
+
+if TYPE_CHECKING:
+    from megatron_det.process_groups import ProcessGroupCollection
+
+
+def prepare_environment(settings: RunSettings, *configs: object) -> None:
+    """Refuse what breaks the guarantee, and set the defaults that the ranks will inherit."""
+    if settings.guarantee:
+        report = determinism.check(settings.guarantee.as_args(), *configs)
+        report.raise_if_refused()
+        os.environ.update(report.defaults)
+    if settings.portable_cpu:
+        portable_cpu.enable()
+
+
+def enable_mode(settings: RunSettings, *configs: object) -> None:
+    if settings.portable_cpu:
+        portable_cpu.enable()
+    if settings.guarantee:
+        determinism.enable_deterministic_mode(settings.guarantee.as_args(), *configs)
+
+
+def backend(settings: RunSettings, native: str) -> str:
+    """The default group's backend. A script's or a library's sum over that group must be ordered too."""
+    if not settings.fixed_order:
+        return native
+    from megatron_det.collectives.backends import fixed_order_backend
+
+    return fixed_order_backend(native)
+
+
+def init_process_group(settings: RunSettings, **options: Any) -> None:
+    import torch.distributed as dist
+
+    dist.init_process_group(backend(settings, placement.native_backend()), **options)
+
+
+def create_groups(
+    settings: RunSettings, layout: Layout, *, gloo: bool, timeout: datetime.timedelta
+) -> "ProcessGroupCollection":
+    from megatron_det.process_groups import ProcessGroupCollection
+
+    sizes = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "ep", "etp")}
+    return ProcessGroupCollection.from_layout(
+        **sizes, gloo=gloo, deterministic=settings.fixed_order, timeout=timeout
+    )
+
+
+class Recording(contextlib.ExitStack):
+    """The run record, the replica check and the audit of the first step, as far as `settings` ask for them.
+
+    `options` are `Recorder`'s.
+    """
+
+    def __init__(self, settings: RunSettings, model: Any, optimizer: Any, **options: Any) -> None:
+        from megatron_det.runtime.recorder import Recorder
+
+        super().__init__()
+        self._audit = contextlib.ExitStack()
+        self.recorder: Recorder | None = None
+        with contextlib.ExitStack() as exits:
+            if settings.run_dir or settings.check_replicas:
+                recorder = Recorder(
+                    settings.run_dir, model, optimizer, **options, **settings.recorder_options
+                )
+                self.recorder = exits.enter_context(recorder)
+            if settings.audit_kernels:
+                from megatron_det.runtime.audit import audited
+
+                exits.enter_context(self._audit).enter_context(audited())
+            self.push(exits.pop_all())
+
+    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._audit.close()
+        if self.recorder:
+            self.recorder.step(step, metrics)
+
+    def evaluation(self, step: int, metrics: Mapping[str, Any], name: str = "validation") -> None:
+        if self.recorder:
+            self.recorder.evaluation(step, metrics, name)

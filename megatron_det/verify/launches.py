@@ -1,0 +1,206 @@
+"""Launching the same run several times, independently, so that the records can be compared."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_det.errors import InputError
+from megatron_det.launch import launcher
+from megatron_det.records.compare import Comparison, in_order, is_measurement
+from megatron_det.records.metrics import FINAL_DIGESTS
+from megatron_det.records.run import STEPS, Run, load_run
+from megatron_det.runtime import guard, outputs, request
+from megatron_det.runtime.flags import split_flags
+from megatron_det.trace import compare_with_traces
+from megatron_det.trainer import arguments
+
+_UNUSABLE = 2
+
+
+class LaunchFailed(Exception):
+    """A launch ended with an error, which it has printed."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def take_flags(argv: Sequence[str], *flags: str) -> tuple[dict[str, str | None], list[str]]:
+    """The values of `flags` (None where absent), and the rest of `argv`."""
+    parser = argparse.ArgumentParser(prog="megatron-det", add_help=False, allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag, dest=flag)
+    taken, rest = parser.parse_known_args(argv)
+    return vars(taken), rest
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A training command: the built-in trainer's flags, a script and its arguments, or any `command`."""
+
+    script: str | None
+    flags: Sequence[str]
+    command: Sequence[str] = ()
+    began: int = dataclasses.field(default_factory=time.time_ns, compare=False)
+    """No launch may change a file that is older."""
+
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> "Recipe":
+        """Our own flags may come before the script. Nothing else may."""
+        _, rest = split_flags(argv)
+        if rest and not rest[0].startswith("-"):
+            at = list(argv).index(rest[0])
+            return cls(rest[0], [*argv[:at], *argv[at + 1 :]])
+        arguments.build_parser("megatron-det verify").parse_args(argv)
+        return cls(None, argv)
+
+    def launch(
+        self,
+        run_dir: Path,
+        nproc: int | None,
+        *more_flags: str,
+        perturbed: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`."""
+        ending, more = take_flags(more_flags, "--exit-interval")
+        asked = request.environment(run_dir, more, ending["--exit-interval"])
+        env = {**os.environ, **outputs.environment(run_dir), **asked, **(env or {})}
+        env |= guard.environment(self.began, env)
+        if self.command:
+            status = launcher.launch_command(self.command, env, 2, perturbed=perturbed)
+        else:
+            ranks = ["--nproc", str(nproc)] if nproc else []
+            command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
+            status = launcher.launch_afresh([*command, *self.flags], env, 2, perturbed=perturbed)
+        if (run_dir / STEPS).exists():
+            if status == _UNUSABLE:
+                print(f"megatron-det verify: a launch ended with status {status}", file=sys.stderr)
+            if status:
+                raise LaunchFailed(status)
+        elif not status:
+            raise InputError(
+                f"the launch recorded no step in {run_dir}. It must train under `megatron-det run`, `pretrain`, "
+                f"attach() or Recorder, with {request.RUN_DIR} passed on, and that folder shared with rank 0."
+            )
+        else:  # there is nothing to compare, so nothing differs
+            if status != _UNUSABLE:
+                print(
+                    f"megatron-det verify: a launch failed before its first step, with status {status}",
+                    file=sys.stderr,
+                )
+            raise LaunchFailed(_UNUSABLE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfLaunches(Comparison):
+    """Launches of one command owe the same steps and metrics. `lacking` names the first that one did not record."""
+
+    lacking: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        return "incomplete" if self.lacking and super().verdict == "identical" else super().verdict
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "lacking": self.lacking}
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [super().__str__(), self.lacking]))
+
+
+def _lacking(a: Run, b: Run) -> str | None:
+    for has, other in ((a, b), (b, a)):
+        for step, line in has.steps.items():
+            absent = [name for name in line.keys() - other.steps.get(step, {}) if not is_measurement(name)]
+            if absent or step not in other.steps:
+                what = f"{in_order(absent)[0]} at step" if step in other.steps else "step"
+                return f"{other.path} lacks {what} {step}. verify needs every step from every launch."
+    return None
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    """Two launches' records. The folders that each was given to write in are no difference between them."""
+    found = compare_with_traces(load_run(first), load_run(second))
+    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    fields["arguments"] = {name: pair for name, pair in found.arguments.items() if name not in outputs.NAMES}
+    return _OfLaunches(**fields, lacking=_lacking(found.a, found.b))
+
+
+def with_origin(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    """The comparison, with the diagnosis of traced reruns if it needs one.
+
+    `rerun(suffix, flags)` launches both sides again with those flags, into folders with that suffix. A fault
+    that depends on timing may come at another step, so a narrow trace that misses it is followed by a wide one.
+    One more pair of launches then looks for the operator inside the origin's module.
+    """
+    return _with_operator(_with_module(comparison, rerun), rerun)
+
+
+def _with_operator(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    origin: Any = comparison.origin
+    if not (comparison.trace and origin and origin.target) or origin.operator:
+        return comparison
+    print(f"Launching both again, to trace the operators of {origin.module or 'the model'}", file=sys.stderr)
+    step = str(origin.step)
+    try:
+        looked = rerun(
+            "-operators", ["--trace-operators", origin.target, "--trace-steps", step, "--exit-interval", step]
+        )
+    except (LaunchFailed, InputError) as failure:
+        comparison.trace.notes.append(
+            f"The operator is unknown: a launch that looked for it failed ({failure})."
+        )
+        return comparison
+    where = f"{looked.a.path} and {looked.b.path}"
+    if not (looked.trace and getattr(looked.origin, "operator", None)):
+        comparison.trace.notes.append(
+            f"No operator differed in a rerun, in {where}: the difference is rare, or looking hides it."
+        )
+        return comparison
+    looked.trace.notes.append(f"The traces are from a rerun, in {where}.")
+    return dataclasses.replace(comparison, trace=looked.trace)
+
+
+def _with_module(comparison: Comparison, rerun: Callable[[str, list[str]], Comparison]) -> Comparison:
+    if not comparison.first or comparison.first.metric in FINAL_DIGESTS:
+        return comparison
+    if comparison.origin and comparison.origin.step <= comparison.first.step:
+        return comparison
+    first, last = comparison.steps_to_trace()
+    try:
+        traced = rerun("-traced", _tracing(first, last))
+        came_earlier = traced.first is not None and traced.first.step < first
+        if came_earlier or not (traced.first or traced.origin):
+            end = last if came_earlier else comparison.steps[-1]
+            traced = rerun("-traced-again", _tracing(comparison.steps[0], end))
+    except LaunchFailed as failure:
+        print(
+            f"A traced launch failed with status {failure.status}, so the origin is unknown.", file=sys.stderr
+        )
+        return comparison
+    if traced.trace:
+        traced.trace.notes.append(
+            f"The traces are from a rerun, in {traced.a.path} and {traced.b.path}."
+            + " The difference did not come again: it is rare, or tracing hides it." * traced.identical
+        )
+    return dataclasses.replace(comparison, trace=traced.trace)
+
+
+def _tracing(first: int, last: int) -> list[str]:
+    print(f"The runs differ. Launching both again, to trace steps {first} to {last}", file=sys.stderr)
+    return ["--trace-steps", f"{first}:{last}", "--exit-interval", str(last)]
+
+
+def claim(folder: Path, names: Sequence[str]) -> list[Path]:
+    """A run folder under `folder` for each name. None may exist yet, nor anything else that a launch writes."""
+    for run_dir in (run_dirs := [folder / name for name in names]):
+        for path in (str(run_dir), *(outputs.place(run_dir, argument) for argument in outputs.NAMES)):
+            if os.path.lexists(path):
+                raise InputError(f"{path} holds an earlier run. Give another --run-dir, or remove it.")
+    return run_dirs

@@ -1,0 +1,82 @@
+"""The layouts that `verify --layouts` takes, and the flags that put a job on each."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+from megatron_det.errors import InputError
+from megatron_det.invariance.reference import CURRENT, ReferenceLayout, normalise
+from megatron_det.trainer import arguments
+from megatron_det.verify.launches import Recipe, take_flags
+
+_FLAGS = {
+    "pp": "--pipeline-model-parallel-size",
+    "tp": "--tensor-model-parallel-size",
+    "ep": "--expert-model-parallel-size",
+}
+_VIRTUAL = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
+_REFERENCE, _CONTEXT = "--reference-layout", "--context-parallel-size"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`tp` and `ep` are None in the form DPxPP, which leaves them to the job's flags."""
+
+    name: str = dataclasses.field(compare=False)
+    dp: int
+    pp: int
+    tp: int | None = None
+    ep: int | None = None
+
+
+def parse(text: str) -> list[Layout]:
+    layouts = [_parse_one(part.strip().lower()) for part in text.split(",")]
+    if None in layouts or len(set(layouts)) < max(len(layouts), 2):
+        raise InputError(
+            f"{text!r} is not two or more different layouts. Name the axes dp, tp, pp and ep, as in "
+            "dp1,tp4,dp2-tp2,pp2-ep2, or give DPxPP, as in 1x1,3x1,2x2"
+        )
+    return [layout for layout in layouts if layout]
+
+
+def _parse_one(text: str) -> Layout | None:
+    if found := re.fullmatch(r"([1-9]\d{0,5})\s*[x\u00d7]\s*([1-9]\d{0,5})", text):
+        return Layout(f"{int(found[1])}x{int(found[2])}", int(found[1]), int(found[2]))
+    parts = [re.fullmatch(r"\s*(dp|tp|pp|ep)([1-9]\d{0,5})\s*", part) for part in text.split("-")]
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) < len(parts):
+        return None
+    name = "-".join(f"{axis}{size}" for axis, size in sizes.items())
+    return Layout(
+        name, **{"pp": 1, "tp": 1, "ep": 1, **sizes, "dp": max(sizes.get("dp", 1), sizes.get("ep", 1))}
+    )
+
+
+def launches(recipe: Recipe, layouts: Sequence[Layout]) -> list[tuple[Recipe, int]]:
+    """For each layout, the recipe on it and its number of ranks. All of them have one reference layout."""
+    given, flags = take_flags(recipe.flags, _REFERENCE)
+    own, _ = take_flags(flags, *_FLAGS.values(), _CONTEXT)
+    sizes = {flag: int(size) if size and size.isdecimal() else 1 for flag, size in own.items()}
+    largest = {
+        axis: max(getattr(layout, axis) or sizes[_FLAGS[axis]] for layout in layouts) for axis in ("tp", "ep")
+    }
+    reference = given[_REFERENCE]
+    if reference is None and any((layout.tp or 1) > 1 for layout in layouts):
+        reference = str(ReferenceLayout(tp=largest["tp"]))
+    elif reference is not None and normalise(reference) == CURRENT:
+        reference = str(ReferenceLayout(dp=max(layout.dp for layout in layouts), **largest))
+    flags += [_REFERENCE, reference] if reference else []
+
+    found = []
+    for layout in layouts:
+        chosen = {flag: size for axis, flag in _FLAGS.items() if (size := getattr(layout, axis))}
+        _, rest = take_flags(flags, *chosen, *(_VIRTUAL if layout.pp == 1 else ()))
+        rest += [word for flag, size in chosen.items() for word in (flag, str(size))]
+        ranks = layout.dp * math.prod(
+            (sizes | chosen)[flag] for flag in (_FLAGS["pp"], _FLAGS["tp"], _CONTEXT)
+        )
+        if recipe.script is None:
+            arguments.complete(arguments.parse_arguments(rest), ranks)  # refuse before any layout has run
+        found.append((dataclasses.replace(recipe, flags=rest), ranks))
+    return found
