@@ -11,7 +11,7 @@ from megatron_det.version import __version__ as __version__
 if TYPE_CHECKING:
     from megatron_det.adapters.attachment import attach as attach
     from megatron_det.adapters.attachment import detach as detach
-    from megatron_det.adapters.bridge import BridgeCallback as BridgeCallback
+    from megatron_det.adapters.bridge_callback import BridgeCallback as BridgeCallback
     from megatron_det.collectives import all_reduce as all_reduce
     from megatron_det.collectives import reduce_scatter as reduce_scatter
     from megatron_det.collectives import register_backends as register_backends
@@ -47,7 +47,7 @@ _HOMES = {
 _MODULES = ("collectives", "determinism", "testing")
 
 __all__ = list(_HOMES)
-_HOMES["BridgeCallback"] = "adapters.bridge"  # not for `import *`: it needs Megatron-Bridge
+_HOMES["BridgeCallback"] = "adapters.bridge_callback"  # not for `import *`: it needs Megatron-Bridge
 
 
 def __getattr__(name: str) -> Any:

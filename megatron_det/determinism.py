@@ -4,7 +4,7 @@ import argparse
 import os
 import types
 import warnings
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from megatron_det.compat import stack, started
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _enabled = Guarantee.NONE
 _patches = Patches()
+_defaults: set[str] = set()  # the variables that the mode has set
 _unknown_fields: set[str] = set()  # those that have had their warning
 
 
@@ -56,6 +57,7 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
         _warn(["torch.backends.cudnn.benchmark picks kernels by timing them, and is now off."])
 
     os.environ.update(report.defaults)
+    _defaults.update(report.defaults)
     config: Any
     for config in filter(_needs_flag, configs):
         config.deterministic_mode = True
@@ -70,6 +72,38 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     if stack.gpu_in_use():  # The CPU layer compiles none of Megatron's functions.
         expert_sums.run_eagerly(_patches)
     _enabled = report.guarantee
+
+
+def save_mode() -> Callable[[], None]:
+    """The result puts back all that `enable_deterministic_mode` sets, as it is now."""
+    import torch
+    import torch.utils.deterministic
+
+    enabled, threads, env = _enabled, torch.get_num_threads(), dict(os.environ)
+    is_on = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    flags = [
+        (owner, name, getattr(owner, name))
+        for owner, name in (
+            (torch.utils.deterministic, "fill_uninitialized_memory"),
+            (torch.backends.cudnn, "benchmark"),
+            (torch.backends.cudnn, "deterministic"),
+        )
+    ]
+
+    def restore() -> None:
+        global _enabled
+        _enabled = enabled
+        torch.use_deterministic_algorithms(is_on, warn_only=warn_only)
+        torch.set_num_threads(threads)
+        for flag in flags:
+            setattr(*flag)
+        for name in _defaults - env.keys():
+            os.environ.pop(name, None)
+        if not enabled:
+            _patches.undo()
+
+    return restore
 
 
 def apply_determinism_to_args(args: object) -> None:

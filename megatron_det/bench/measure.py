@@ -36,7 +36,9 @@ def measure(
     with contextlib.ExitStack() as exits:
         trainer = Trainer(argparse.Namespace(**vars(args) | {"run_dir": str(run_dir)}))
         exits.callback(trainer.close)
-        recording = exits.enter_context(trainer.recording()) if trainer.settings.guarantee else None
+        if trainer.run.settings.guarantee:
+            trainer.start()
+        recording = trainer.run.recording
 
         def step() -> None:
             metrics = trainer.step()

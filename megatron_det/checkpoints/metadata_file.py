@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megatron_det.checkpoints import save_folder
 from megatron_det.errors import InputError
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
@@ -12,6 +13,7 @@ from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.rules import fields
+from megatron_det.rules.job import Job
 
 FILE = "megatron_det.json"
 FORMAT_VERSION = 1
@@ -22,34 +24,30 @@ _TABLES = ("settings", "platform")
 _LATER_TABLES = ("derived", "script_settings")
 
 
-def settings(args: object) -> dict[str, Any]:
-    """Every argument that decides a bit under any guarantee, without secrets."""
-    names = fields.deciding_bits(Guarantee.NONE) & vars(args).keys() - {"deterministic_mode"}
-    named = {name: getattr(args, name, None) for name in (*OURS, *sorted(names))}
-    if Guarantee.of(args) == Guarantee.LAYOUT:
-        named |= _at_the_reference_layout(args)
-    return {"guarantee": Guarantee.of(args).label, **(storable(named) or {})}
+def settings(job: Job) -> dict[str, Any]:
+    """Every setting that decides a bit under any guarantee, without secrets."""
+    names = fields.deciding_bits(Guarantee.NONE) & job.settings.keys() - {"deterministic_mode"}
+    named = {name: job.settings.get(name) for name in (*OURS, *sorted(names))}
+    if job.guarantee == Guarantee.LAYOUT:
+        named |= _at_the_reference_layout(job)
+    return {"guarantee": job.guarantee.label, **(storable(named) or {})}
 
 
-def _at_the_reference_layout(args: Any) -> dict[str, Any]:
+def _at_the_reference_layout(job: Job) -> dict[str, Any]:
     """The sizes whose bits the launch has, in place of those on which it runs."""
-    layout = (
-        ReferenceLayout.parse(text)
-        if (text := getattr(args, "reference_layout", None))
-        else ReferenceLayout()
-    )
+    layout = ReferenceLayout.parse(job.reference_layout) if job.reference_layout else ReferenceLayout()
     found: dict[str, Any] = {"expert_model_parallel_size": layout.ep or 1}
-    if (layout.tp or 0) > args.tensor_model_parallel_size and layout.tp:
-        found |= tp_sizes.sizes_at(args, layout.tp, args.reference_sequence_parallel)
-        if size := getattr(args, "padded_vocab_size", None):
-            found["padded_vocab_size"] = tp_sizes.padded(size, args.make_vocab_size_divisible_by * layout.tp)
+    if layout.tp and layout.tp > job.tensor_model_parallel_size:
+        found |= tp_sizes.sizes_at(job.config, layout.tp, bool(job.reference_sequence_parallel))
+        if size := job.padded_vocab_size:
+            found["padded_vocab_size"] = tp_sizes.padded(size, job.make_vocab_size_divisible_by * layout.tp)
     return found
 
 
-def write(directory: Path, args: object, **more: Any) -> None:
+def write(directory: Path, job: Job, **more: Any) -> None:
     metadata = {
         "format_version": FORMAT_VERSION,
-        "settings": settings(args),
+        "settings": settings(job),
         "platform": fingerprint.take(),
         **more,
     }
@@ -75,11 +73,18 @@ def read(directory: Path) -> dict[str, Any] | None:
     return metadata
 
 
-def adopt_grid(metadata: dict[str, Any] | None, args: Any) -> None:
+def to_resume(job: Job, step: int | None = None) -> tuple[Path, dict[str, Any]] | None:
+    """The checkpoint that the job goes on from, and our metadata, if it has both."""
+    folders = [] if job.finetune else save_folder.of_a_job(job, job.load, step or job.ckpt_step)
+    return (folders[0], then) if folders and (then := read(folders[0])) else None
+
+
+def to_adopt(job: Job) -> dict[str, Any]:
     """A layout-invariant run goes on with its checkpoint's grid and reference layout, unless it is given others."""
-    if not metadata or Guarantee.of(args) != Guarantee.LAYOUT:
-        return
-    if args.reference_layout in (None, "current"):
-        args.reference_layout = metadata["settings"].get("reference_layout") or args.reference_layout
-    if args.gradient_grid is None:
-        args.gradient_grid = metadata["settings"].get("gradient_grid")
+    source = to_resume(job) if job.guarantee == Guarantee.LAYOUT else None
+    then = source[1]["settings"] if source else {}
+    return {
+        name: then[name]
+        for name in OURS
+        if then.get(name) is not None and getattr(job, name) in (None, "current")
+    }

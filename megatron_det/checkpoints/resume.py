@@ -6,15 +6,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_det.checkpoints import data_identity, metadata_file
-from megatron_det.errors import DeterminismWarning, InputError
-from megatron_det.guarantee import Guarantee
+from megatron_det.checkpoints import data_identity, metadata_file, sharded
+from megatron_det.checkpoints.every_rank import on_rank_zero
+from megatron_det.errors import DeterminismError, DeterminismWarning, InputError
 from megatron_det.records import fingerprint
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.metrics import AUX_STATE, STATE
 from megatron_det.records.state import StateDigest
 from megatron_det.rules import fields, resumes
+from megatron_det.rules.job import Job
 
 _DATA = (data_identity.CONTENT, data_identity.ORDER)
 _LENGTHS = ("lr_decay_steps", "lr_warmup_steps", "wd_incr_steps")
@@ -24,6 +25,16 @@ _THROUGH: dict[str, Sequence[str]] = {
     **dict.fromkeys((*resumes.SCHEDULE_LENGTHS, *_LENGTHS), _LENGTHS),
     **dict.fromkeys(data_identity.ARGUMENTS, _DATA),
 }
+_STAGES = (
+    *(
+        "pipeline_model_parallel_size",
+        "virtual_pipeline_model_parallel_size",
+        "pipeline_model_parallel_layout",
+    ),
+    *("tensor_model_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size"),
+    *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "use_distributed_optimizer"),
+)
+_BUCKETS = ("overlap_grad_reduce", "ddp_bucket_size", "ddp_num_buckets")
 _SAID = {
     data_identity.CONTENT: "the training data is not the same",
     data_identity.ORDER: "the samples come in another order (Megatron's shuffle follows the data, the seed, the "
@@ -44,10 +55,32 @@ def digests(model: Any, optimizer: Any) -> dict[str, str]:
     return {STATE: state(), AUX_STATE: AuxDigest.combine(exchange(mine))}
 
 
+def check_format(folder: Path, metadata: Mapping[str, Any], job: Job) -> None:
+    """Under layout invariance, refuse a layout that the checkpoint's format cannot serve."""
+    sharding, then, now = sharded.sharding_of(folder), metadata["settings"], metadata_file.settings(job)
+    fixed: Sequence[str] = _STAGES if sharding == "torch" else ()
+    if (
+        then.get("use_distributed_optimizer")
+        and not job.no_load_optim
+        and sharding not in ("torch", "fully_reshardable")
+    ):
+        fixed, saved = _STAGES + _BUCKETS, sharded.saved_arguments(folder)
+        # The settings have the reference layout's sizes, and not the launch's.
+        then = then | {name: saved[name] for name in fixed if name.endswith("_size") and name in saved}
+        now |= {name: job.settings.get(name) for name in fixed if name.endswith("_size")}
+    if changed := [
+        f"{name} was {then[name]}" for name in fixed if then.get(name, now.get(name)) != now.get(name)
+    ]:
+        raise DeterminismError(
+            f"{folder} is in a format that ties it to its layout ({sharding}), where {', '.join(changed)}. Resume "
+            "on that layout under --layout-invariant, and save once."
+        )
+
+
 def check(
     directory: Path,
     then: Mapping[str, Any],
-    args: Any,
+    job: Job,
     *,
     derived: Mapping[str, Any],
     loaded: Mapping[str, str],
@@ -56,37 +89,35 @@ def check(
 ) -> None:
     """Warn of all that will change the bits, or refuse a state that is not the saved one. Every rank calls it.
 
-    `then` is the metadata. `args` have the values in use, and `derived` is needed on rank 0 only. `loaded` has the
+    `then` is the metadata. `job` has the values in use, and `derived` is needed on rank 0 only. `loaded` has the
     digests of what was loaded, if all was. Older metadata lacks entries, and only those that it has are compared.
     """
-    exchange, refusal = Exchange(), None
-    if exchange.rank == 0:
-        now = metadata_file.settings(args)
+
+    def compare() -> None:
+        now = metadata_file.settings(job)
         changed = _changed(then["settings"], now)
         platform = fingerprint.changes(then["platform"], fingerprint.take())
-        reasons = [*reasons, *_phrases(then, now, derived, changed & _deciding(args)), *platform]
+        found = [*reasons, *_phrases(then, now, derived, changed & _deciding(job)), *platform]
         other = _changed(then, loaded)
         if STATE in other and not changed & fields.SHARDING:
             problem = f"{directory} was saved with the digest {then[STATE]}, and loaded with {loaded[STATE]}"
-            if platform or not resumes.must_load_exactly(args, changed):
-                reasons.append(problem)
-            else:
-                refusal = (
+            if not platform and resumes.must_load_exactly(job.config, changed):
+                raise InputError(
                     f"{problem}. Its files are damaged, or are not all from one save. Resume from an earlier "
                     f'checkpoint, or accept it by removing "state" from its {metadata_file.FILE}.'
                 )
-        elif AUX_STATE in other and not reasons and not resumes.LATE_EXTRA_STATE.find([args]):
+            found.append(problem)
+        elif AUX_STATE in other and not found and not resumes.LATE_EXTRA_STATE.find([job.config]):
             # Only by itself, since it can follow the layout and other settings.
-            reasons.append(
+            found.append(
                 "a buffer, an _extra_state, a step counter or the loss scale was not restored as saved"
             )
-    if refusal := exchange(refusal)[0]:
-        raise InputError(refusal)
-    if exchange.rank == 0:
-        warn("The bits will change from those of the run that saved this checkpoint", reasons)
+        warn("The bits will change from those of the run that saved this checkpoint", found)
         old, new = then["script_settings"], script_settings or {}
         own = [_was(name, old, new) for name in sorted(_changed(old, new))]
         warn("The script's own arguments differ from the checkpoint's, which may change the bits", own)
+
+    on_rank_zero(compare, f"cannot read {directory}")
 
 
 def warn(heading: str, phrases: Sequence[str]) -> None:
@@ -94,8 +125,8 @@ def warn(heading: str, phrases: Sequence[str]) -> None:
         warnings.warn(f"{heading}: {'; '.join(phrases)}.", DeterminismWarning, stacklevel=2)
 
 
-def _deciding(args: Any) -> frozenset[str]:
-    megatrons = fields.deciding_bits(Guarantee.of(args), distributed_optimizer=args.use_distributed_optimizer)
+def _deciding(job: Job) -> frozenset[str]:
+    megatrons = fields.deciding_bits(job.guarantee, distributed_optimizer=job.use_distributed_optimizer)
     return megatrons | {"guarantee", *metadata_file.OURS}
 
 

@@ -1,6 +1,5 @@
 """A folder of checkpoints, laid out as Megatron-LM lays it out. Nothing here imports torch."""
 
-import argparse
 import contextlib
 import os
 import re
@@ -8,10 +7,10 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.files import lock, read_text
+from megatron_det.rules.job import Job
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _LOCK = ".save.lock"
@@ -42,19 +41,27 @@ def is_same(one: str | None, other: str | None) -> bool:
     return bool(one and other and os.path.realpath(one) == os.path.realpath(other))
 
 
-def non_persistent_root(args: Any, root: str | None) -> str | None:
-    """Where Megatron-LM's `args` put the global non-persistent checkpoints that go with `root`."""
-    if getattr(args, "non_persistent_ckpt_type", None) != "global":
+def root_of(path: str | None) -> str | None:
+    """The built-in trainer and Megatron-Bridge also take one step's folder to load."""
+    is_a_step = path and _STEP_FOLDER.fullmatch(Path(path).name) and not os.path.exists(Path(path) / TRACKER)
+    return str(Path(path).parent) if path and is_a_step else path
+
+
+def non_persistent_root(job: Job, root: str | None) -> str | None:
+    """Where the job puts the global non-persistent checkpoints that go with `root`."""
+    if job.non_persistent_ckpt_type != "global":
         return None
-    return args.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
+    return job.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
 
 
-def of_a_script(args: Any, root: str | None, step: int | None = None) -> list[Path]:
-    """Where Megatron-LM's `args` put the checkpoints of `step`, or the latest, with the one that it loads first.
+def of_a_job(job: Job, root: str | None, step: int | None = None) -> list[Path]:
+    """Where the job puts the checkpoints of `step`, or the latest, with the one that it loads first.
 
     Its non-persistent checkpoints have a root of their own, and win a tie.
     """
-    roots = [each for each in (non_persistent_root(args, root), root) if each]
+    if root and root_of(root) != root:
+        return [Path(root)]
+    roots = [each for each in (non_persistent_root(job, root), root) if each]
     folders = [step_folder(each, step) if step else latest(each) for each in roots]
     found = [folder for folder in folders if folder and folder.is_dir()]
     return sorted(found, key=lambda folder: "" if folder.name == "release" else folder.name, reverse=True)
@@ -145,18 +152,18 @@ def _step_folders_around(path: str | Path) -> list[Path]:
     return [folder for folder in (real, *real.parents) if _STEP_FOLDER.fullmatch(folder.name)]
 
 
-def refuse_outputs_in_checkpoints(args: Any) -> None:
+def refuse_outputs_in_checkpoints(job: Job) -> None:
     """A step's folder belongs to its checkpoint. A save replaces it, and Megatron may remove it."""
-    roots = {Path(os.path.realpath(root)) for root in (args.save, args.load) if root}
+    roots = {Path(os.path.realpath(root)) for root in (job.save, job.load) if root}
     for name in ("save", "run_dir", "tensorboard_dir"):
-        for folder in _step_folders_around(given) if (given := getattr(args, name, None)) else ():
-            if folder.parent in roots or is_same(str(folder), args.load):
+        for folder in _step_folders_around(given) if (given := getattr(job, name)) else ():
+            if folder.parent in roots or is_same(str(folder), job.load):
                 raise InputError(
                     f"--{name.replace('_', '-')} {given} is inside the checkpoint {folder}. Give another folder."
                 )
-    frequent = non_persistent_root(args, args.save) if args.save else None
+    frequent = non_persistent_root(job, job.save) if job.save else None
     for name in ("save", "load", "pretrained_checkpoint") if frequent else ():
-        given = getattr(args, name, None)
+        given = getattr(job, name)
         if given and frequent and Path(os.path.realpath(given)).is_relative_to(os.path.realpath(frequent)):
             raise InputError(
                 f"--non-persistent-global-ckpt-dir {frequent} holds --{name.replace('_', '-')} {given}, and "
@@ -164,23 +171,23 @@ def refuse_outputs_in_checkpoints(args: Any) -> None:
             )
 
 
-def to_load(args: argparse.Namespace) -> Path | None:
-    """The checkpoint that `args` resume from, or None. Refuses settings that would lose a checkpoint."""
-    refuse_outputs_in_checkpoints(args)
+def to_load(job: Job) -> Path | None:
+    """The checkpoint that the job resumes from, or None. Refuses settings that would lose a checkpoint."""
+    refuse_outputs_in_checkpoints(job)
     found = None
-    if args.load and args.ckpt_step:
-        found = step_folder(args.load, args.ckpt_step)
-    elif args.load:
-        found = Path(args.load) if _STEP_FOLDER.fullmatch(Path(args.load).name) else latest(args.load)
-    same = is_same(args.load, args.save)
-    if args.save:
-        goes_on = found is not None and is_same(str(found.parent), args.save)
-        refuse_to_overwrite(args.save, step_of(found) if found and goes_on else None)
-    if not args.load or (found is None and same):
+    if job.load and job.ckpt_step:
+        found = step_folder(job.load, job.ckpt_step)
+    elif job.load:
+        found = Path(job.load) if _STEP_FOLDER.fullmatch(Path(job.load).name) else latest(job.load)
+    same = is_same(job.load, job.save)
+    if job.save:
+        goes_on = found is not None and is_same(str(found.parent), job.save)
+        refuse_to_overwrite(job.save, step_of(found) if found and goes_on else None)
+    if not job.load or (found is None and same):
         return None  # or the first launch of a job that resumes itself
     if found is None or not os.path.isdir(found):
         raise InputError(
-            f"--load: there is no checkpoint at {found or args.load}. Check the path, or drop --load."
+            f"--load: there is no checkpoint at {found or job.load}. Check the path, or drop --load."
         )
     return found
 

@@ -138,18 +138,18 @@ def _twice(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> i
 def _across_layouts(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> int:
     names = [layout.name for layout in args.layouts]
     run_dirs = launches.claim(folder, names)
-    launches = layouts.launches(recipe, args.layouts)
-    for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, launches, strict=True)):
+    variants = layouts.launches(recipe, args.layouts)
+    for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, variants, strict=True)):
         print(f"Launch {index + 1} of {len(names)}: {names[index]}", file=sys.stderr)
         variant.launch(run_dir, nproc, perturbed=index > 0)
 
     comparisons = [launches.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
     if odd := next((index for index, each in enumerate(comparisons) if each.verdict == "differs"), None):
-        rerun = functools.partial(_compare_again, folder, [(names[i], *launches[i]) for i in (0, odd)])
+        rerun = functools.partial(_compare_again, folder, [(names[i], *variants[i]) for i in (0, odd)])
         comparisons[odd] = launches.with_origin(comparisons[odd], rerun)
     different = [comparison for comparison in comparisons if not comparison.identical]
     reports, table = [], []
-    for name, (_, nproc), comparison in zip(names, launches, comparisons, strict=True):
+    for name, (_, nproc), comparison in zip(names, variants, comparisons, strict=True):
         last = comparison.b.steps[max(comparison.b.steps)]
         reports.append({"layout": name, "ranks": nproc, "state": last.get("state"), **comparison.to_json()})
         verdict = f"differs from step {comparison.first.step}" if comparison.first else comparison.verdict

@@ -20,7 +20,6 @@ FUSION_NEEDS_APEX = (
 )
 _LOAD_ENGINE = """
 import sys
-from megatron_det.compat import stack
 from megatron_det.cpu import startup
 try:
     if sys.argv[1:]:

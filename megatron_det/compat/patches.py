@@ -3,12 +3,15 @@
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, MutableMapping
 from typing import Any, Self
 
 _ABSENT = object()
 
-Hook = Callable[[Callable[[], Any], dict[str, Any]], Any]
+Call = Callable[[], Any]
+Given = dict[str, Any]
+Hook = Callable[[Call, Given], Any]
 """Takes a function that makes the original call, and that call's arguments by name, which it may change."""
 
 
@@ -40,10 +43,10 @@ class Patches:
             self.set(owner, name, hooked)
             return
         for loaded in list(sys.modules.values()):
-            if inspect.ismodule(loaded) and vars(loaded).get(name) is original:
+            if issubclass(type(loaded), types.ModuleType) and vars(loaded).get(name) is original:
                 self.set(loaded, name, hooked)
 
-    def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
         previous = mapping.get(key, _ABSENT)
         mapping[key] = value
         self._undoers.append(

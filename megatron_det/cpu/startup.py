@@ -1,44 +1,16 @@
 """Importing Megatron, over the CPU layer where there is no GPU."""
-import functools
+
 import gc
 import logging
-import sys
-import warnings
-from typing import TYPE_CHECKING
-from megatron_det.compat import extensions, probes
-from megatron_det.compat.patches import Patches
-from megatron_det.errors import InputError
-from megatron_det.compat.stack import gpu_in_use
-import importlib
-import importlib.util
 import multiprocessing.spawn
-import os
 import sys
-import types
 import warnings
 from typing import Any
-import torch
-from megatron_det.compat import probes
-from megatron_det.cpu import devices
 
-    activations,
-    apex,
-    attention_backends,
-    gemm,
-    multi_tensor,
-    norms,
-    permutation,
-    quantization,
-    rope,
-    router,
-    scaling,
-    softmax,
-    triton_kernels,
-)
-from megatron_det.cpu.engine.extension import tex
+from megatron_det.compat import extensions, probes
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.stack import gpu_in_use
 from megatron_det.errors import InputError
-
 
 _patches = Patches()
 
@@ -47,9 +19,9 @@ def prepare() -> None:
     """Import Megatron, with the CPU layer when there is no GPU, and patch its known faults. Idempotent."""
     if _patches:
         return
+    from megatron_det.compat.megatron import faults
     from megatron_det.cpu import devices, megatron_core
     from megatron_det.cpu.engine import loader
-    from megatron_det.compat.megatron import faults
 
     try:
         if not gpu_in_use():
@@ -59,6 +31,8 @@ def prepare() -> None:
             devices.install(_patches)
             megatron_core.run_fusions_eagerly(_patches)
             loader.install(_patches)
+            if probes.engine_suits_the_stand_ins():
+                _prepare_spawned_processes(_patches)
         with warnings.catch_warnings(), extensions.explaining_engine_failure():
             # Pages of warnings about absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")

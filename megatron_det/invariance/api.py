@@ -73,6 +73,10 @@ class LayoutInvariance:
         return str(self._reference) or None
 
     @property
+    def data_parallel_group(self) -> Any:
+        return self._groups.dp
+
+    @property
     def microbatches(self) -> Sequence[int]:
         """The microbatches of each global batch that this rank must load, in order."""
         dp = self._groups.dp

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from megatron_det.errors import DeterminismError, InputError
+from megatron_det.rules.job import Job
 
 CURRENT = "current"
 
@@ -23,17 +24,15 @@ class Launch:
     etp: int = 1
 
     @classmethod
-    def of(cls, args: Any) -> Self:
-        """From Megatron's arguments."""
-        tp = getattr(args, "tensor_model_parallel_size", None) or 1
-        etp = getattr(args, "expert_tensor_parallel_size", None) if getattr(args, "num_experts", 0) else None
+    def of(cls, job: Job) -> Self:
+        tp = job.tensor_model_parallel_size
         return cls(
-            microbatches=args.global_batch_size // (args.micro_batch_size or 1),
-            dp=args.data_parallel_size,
+            microbatches=job.microbatches,
+            dp=job.data_parallel_size,
             tp=tp,
-            cp=getattr(args, "context_parallel_size", None) or 1,
-            ep=getattr(args, "expert_model_parallel_size", None) or 1,
-            etp=etp or tp,
+            cp=job.context_parallel_size,
+            ep=job.expert_model_parallel_size,
+            etp=(job.num_experts and job.expert_tensor_parallel_size) or tp,
         )
 
     @property
@@ -178,17 +177,3 @@ def _refuse_the_first(problems: Sequence[tuple[object, str]]) -> None:
 def normalise(text: str) -> str:
     """One spelling for each value of the flag."""
     return CURRENT if text.strip().lower() == CURRENT else str(ReferenceLayout.parse(text))
-
-
-def settle(args: Any, given: Any) -> ReferenceLayout:
-    """Check `args.reference_layout` against the launch, and replace `current` by what it stands for.
-
-    `given` are the arguments before Megatron derived any. At TP=1 it switches sequence parallelism off.
-    """
-    launch = Launch.of(args)
-    layout = ReferenceLayout.for_launch(args.reference_layout, launch)
-    layout.check_model(args, launch, etp_is_fixed=bool(getattr(given, "expert_tensor_parallel_size", None)))
-    args.reference_layout = str(layout) or None
-    if (layout.tp or 1) > 1:
-        args.reference_sequence_parallel = bool(getattr(given, "sequence_parallel", False))
-    return layout

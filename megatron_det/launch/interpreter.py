@@ -50,10 +50,3 @@ def leave(status: int) -> NoReturn:
     """Join threads, run exit handlers, close files and exit, without returning to the caller's callers."""
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError
-
-
-def exit_with(status: int) -> None:
-    """For an exit handler, which has no other way to set the status and still let Python close its files."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
-    libc["__cxa_atexit"](libc.fflush, None, None)

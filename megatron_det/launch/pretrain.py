@@ -4,6 +4,7 @@ import argparse
 
 from megatron_det.checkpoints import save_folder
 from megatron_det.launch import launcher
+from megatron_det.rules.job import Job
 from megatron_det.runtime import interruption, outputs, setup
 from megatron_det.runtime.settings import RunSettings
 from megatron_det.trainer import arguments
@@ -14,7 +15,7 @@ def pretrain(args: argparse.Namespace) -> int:
     setup.prepare_environment(RunSettings.of(args), arguments.complete(args, launcher.world_size(args.nproc)))
     interruption.apply(args)
     outputs.redirect(args)
-    save_folder.to_load(args)
+    save_folder.to_load(Job.of(vars(args)))
     return launcher.run_job(_rank_main, (args,), args.nproc, backend=None)
 
 

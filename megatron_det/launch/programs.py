@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -22,10 +21,10 @@ from megatron_det.compat.torch import jitter
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import interpreter, launcher, local_ranks, processes
 from megatron_det.runtime import placement
+from megatron_det.runtime.endings import REFUSED, tell_the_launcher
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 10
-_REFUSED = 2
 
 
 def run_program(main: Callable[[], None], command: Sequence[str], nproc: int | None) -> int:
@@ -72,17 +71,6 @@ def run_program(main: Callable[[], None], command: Sequence[str], nproc: int | N
     return 128 - status if status < 0 else status
 
 
-def refuse_at_exit(error: InputError) -> None:
-    """For an exit handler: say why, and make the exit status 2."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        if not _tell_the_launcher(_REFUSED, str(error)):
-            print(f"megatron-det: {error}", file=sys.stderr, flush=True)
-    if multiprocessing.parent_process():  # it would end by os._exit too
-        os._exit(_REFUSED)
-    interpreter.exit_with(_REFUSED)
-
-
 def _as_a_rank(main: Callable[[], None]) -> int:
     pid = os.getpid()
     atexit.register(gloo_threads.wait_until_idle)  # first, so that it runs last
@@ -93,8 +81,8 @@ def _as_a_rank(main: Callable[[], None]) -> int:
     except BaseException as error:
         is_the_rank = os.getpid() == pid  # and not a fork of the program's
         mistake = str(error) if isinstance(error, InputError) else None
-        status = _REFUSED if mistake else interpreter.status_of(error)
-        is_told = is_the_rank and status and _tell_the_launcher(status, mistake)
+        status = REFUSED if mistake else interpreter.status_of(error)
+        is_told = is_the_rank and status and tell_the_launcher(status, mistake)
         if is_told and any(each["mistake"] for each in _failures(os.environ[placement.FAILURES])):
             pass  # the launcher says it, once
         elif mistake:
@@ -105,15 +93,6 @@ def _as_a_rank(main: Callable[[], None]) -> int:
             print(f"megatron-det: {error}", file=sys.stderr, flush=True)
         return status
     return 0
-
-
-def _tell_the_launcher(status: int, mistake: str | None) -> bool:
-    if not os.path.exists(name := os.environ.get(placement.FAILURES, "")):
-        return False
-    line = {"rank": int(os.environ.get("RANK", "0")), "status": status, "mistake": mistake}
-    with open(name, "ab", buffering=0) as file:
-        file.write(json.dumps(line).encode() + b"\n")
-    return True
 
 
 def _failures(name: str) -> list[dict[str, Any]]:

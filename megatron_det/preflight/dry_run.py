@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+from megatron_det.adapters import megatron_training
 from megatron_det.compat import probes
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
@@ -86,7 +87,7 @@ def run(script: str | None, argv: Sequence[str], validate: scripts.Hook, gaps: l
     `gaps` gets a sentence for whatever could not be examined. If there is no result, one of them says why.
     """
     with Patches() as patches:
-        scripts.load(patches)
+        megatron_training.load(patches)
         dry = _DryRun(script, validate, gaps, patches)
         patches.set(sys, "argv", [script or "megatron", *argv])
         try:

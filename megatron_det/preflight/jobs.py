@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import megatron_det
-from megatron_det.adapters import attachment, megatron_training
-from megatron_det.checkpoints import metadata_file
+from megatron_det.adapters import attachment
 from megatron_det.compat import probes
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
@@ -22,10 +21,12 @@ from megatron_det.cpu import startup
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.golden import case_file
 from megatron_det.guarantee import Guarantee
+from megatron_det.invariance import jobs as invariant_jobs
 from megatron_det.invariance import models
 from megatron_det.preflight import command_lines, dry_run
+from megatron_det.rules import job as rules_job
 from megatron_det.rules.variables import RULES
-from megatron_det.runtime import invariant_script
+from megatron_det.runtime import configuration
 from megatron_det.runtime.flags import split_flags
 from megatron_det.runtime.settings import RunSettings
 from megatron_det.trainer import arguments
@@ -191,9 +192,10 @@ def _read_megatron(job: Job) -> Settings:
 
     def validate(call: Callable[[], Any], given: dict[str, Any]) -> None:
         nonlocal args, parsed, asked, flags
-        args, asked = given["args"], megatron_training.take_guarantee(given)
-        of_the_script = {name: getattr(args, name) for name in metadata_file.OURS}
-        flags = _merged(argparse.Namespace(**vars(flags) | of_the_script), flags)
+        args = given["args"]
+        ours = configuration.asked_for(flags, vars(args), given.get("defaults") or {})
+        flags, asked = argparse.Namespace(**ours), Guarantee.of(argparse.Namespace(**ours))
+        args.deterministic_mode = False
         args.world_size = job.ranks_for(args)
         parsed = argparse.Namespace(**vars(args))
         environments.append(dict(os.environ))
@@ -222,8 +224,8 @@ def _read_megatron(job: Job) -> Settings:
             return Launch(configs)
         try:
             models.check_class(handover.model if handover else ())
-            invariant_script.check_parsed(parsed)
-            invariant_script.check_validated(complete, parsed)
+            invariant_jobs.check_given(rules_job.Job.of(vars(parsed)))
+            invariant_jobs.settle(rules_job.Job.of(vars(complete)), rules_job.Job.of(vars(parsed)))
         except DeterminismError as error:
             return Launch(configs, error.violations)
         return Launch(configs, gaps=_unknown_model(handover.model, args, job.script) if handover else ())

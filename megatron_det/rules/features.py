@@ -274,7 +274,7 @@ FEATURES = (
             on("data_parallel_random_init", "te_rng_tracker", "use_te_rng_tracker"), (_U, _U, _R),
             "Their state follows the rank, and not the parameter or the microbatch.", "Turn it off."),
     Feature("data split by rank",
-            one_of("dataloader_type", "external", "cyclic") | on("sequence_packing_scheduler"),
+            one_of("dataloader_type", "external", "cyclic", "batch") | on("sequence_packing_scheduler"),
             (_U, _U, _R), "Which samples share a microbatch depends on the data-parallel size.",
             "Pass --dataloader-type single, without a packing scheduler."),
     Feature("attention masks that follow documents",

@@ -1,5 +1,6 @@
 """Keeping outputs off what a user has: a command's output file, and all that a launch of `verify` or `test` writes."""
 
+import argparse
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 from megatron_det.checkpoints import save_folder
 from megatron_det.errors import InputError
 from megatron_det.records import run
+from megatron_det.rules.job import Job
 from megatron_det.runtime import request
 
 VARIABLE = "MEGATRON_DET_OUTPUT_PREFIX"
@@ -89,47 +91,42 @@ def redirect(args: Any) -> None:
     """Change parsed arguments as `VARIABLE` asks. The run still starts from the checkpoint that it would have."""
     if not (prefix := os.environ.get(VARIABLE)):
         return
-    moved = {
+    changed = {
         name: path
         for name in NAMES
         if (path := getattr(args, name, None))
         and not any(map(Path(os.path.abspath(path)).is_relative_to, (prefix, place(prefix, name))))
     }
     if not getattr(args, "record_memory_history", False):
-        moved.pop("memory_snapshot_path", None)  # it has a default
-    if not moved:
+        changed.pop("memory_snapshot_path", None)  # it has a default
+    if not changed:
         return
-    _keep_the_start(args, moved, prefix)
-    vars(args).update({name: place(prefix, name) for name in moved})
+    _keep_the_start(args, changed, prefix)
+    vars(args).update({name: place(prefix, name) for name in changed})
     if os.environ.get("RANK", "0") == "0":
-        flags = ", ".join(f"--{name.replace('_', '-')} {path}" for name, path in moved.items())
+        flags = ", ".join(f"--{name.replace('_', '-')} {path}" for name, path in changed.items())
         print(f"This launch keeps no {flags}. It writes to {prefix}-* instead.", file=sys.stderr, flush=True)
 
 
-def redirect_a_bridge_config(config: Any) -> None:
-    """The fields of its sections are named as Megatron-LM's arguments."""
-    if not (prefix := os.environ.get(VARIABLE)):
-        return
-    for section in vars(config).values():
-        if hasattr(section, "__dict__"):
-            redirect(section)
-    if inspection := getattr(config, "tensor_inspect", None):
-        inspection.log_dir = place(prefix, "tensor_inspect_log_dir")
+def moved(argument: str, path: str) -> str:
+    """Where this launch writes what the job would write to `path`."""
+    redirect(asked := argparse.Namespace(**{argument: path}))
+    return str(getattr(asked, argument))
 
 
-def _keep_the_start(args: Any, moved: dict[str, str], prefix: str) -> None:
+def _keep_the_start(args: Any, changed: dict[str, str], prefix: str) -> None:
     """Some outputs are also read, when a job resumes."""
     if not getattr(args, "load", None):
         return
     step = getattr(args, "ckpt_step", None)
-    found = save_folder.of_a_script(args, args.load)
-    frequent = moved.get("non_persistent_global_ckpt_dir")
+    found = save_folder.of_a_job(Job.of(vars(args)), args.load)
+    frequent = changed.get("non_persistent_global_ckpt_dir")
     if found and not step and frequent and found[0].parent == Path(frequent):
         args.load = frequent
-    elif not found and not step and save_folder.is_same(args.load, moved.get("save")):
+    elif not found and not step and save_folder.is_same(args.load, changed.get("save")):
         save_folder.refuse_to_overwrite(args.load, None)
         args.load = None  # the first launch of a job that resumes itself
-    if found and "dataloader_save" in moved and os.environ.get("RANK", "0") == "0":
+    if found and "dataloader_save" in changed and os.environ.get("RANK", "0") == "0":
         name = save_folder.step_folder("", step).name if step else found[0].name
-        if (states := Path(moved["dataloader_save"], name)).is_dir():
+        if (states := Path(changed["dataloader_save"], name)).is_dir():
             shutil.copytree(states, Path(place(prefix, "dataloader_save"), name), dirs_exist_ok=True)

@@ -10,7 +10,6 @@ from torch import nn
 
 from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import programs
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.exchange import Exchange
@@ -28,11 +27,10 @@ class Program:
     Only --check-replicas has them wait for each other.
     """
 
-    def __init__(self, settings: RunSettings, patches: Patches) -> None:
-        from megatron.core.transformer.module import MegatronModule
-
-        self.is_on_megatron_training = False
-        self.stops_when_asked = self.is_exiting = False
+    def __init__(self, settings: RunSettings) -> None:
+        self.has_a_trainer = self.has_groups = self.is_loading = self.stops_when_asked = self.is_exiting = (
+            False
+        )
         self._settings, self._step = settings, 0
         self._made: list[weakref.ref[Any]] = []
         self._model: list[nn.Module] = []
@@ -43,28 +41,13 @@ class Program:
         self._mailbox: Mailbox | None = None
         self._pid: int | None = None
         self._exits = contextlib.ExitStack()
-        self._is_taken_over = self._has_a_value = self._is_loading = False
-        self._hooks, self._until_traced = Patches(), Patches()
-        patches.on_undo(self._hooks.undo)
-        if settings.guarantee:
-            programs.after_construction(self._hooks, MegatronModule, self._switch_the_mode_on)
-        if not (settings.guarantee or settings.wants_steps):
-            return
-        self._hooks.on_undo(self._until_traced.undo)
-        self._hooks.set(recorder, "before_entering", self._on_a_recorder)
-        programs.after_construction(
-            self._hooks, torch.optim.Optimizer, lambda each: self._made.append(weakref.ref(each))
-        )
-        programs.after_steps(self._hooks, self._after_a_step)
-        if settings.run_dir:
-            programs.before_backward(self._hooks, lambda loss: setattr(self, "_loss", loss))
-        if settings.traces:
-            programs.before_module_calls(self._until_traced, self._before_a_call)
+        self._is_taken_over = self._has_a_value = False
+        self.hooks, self.until_traced = Patches(), Patches()
+        """The adapter's, for as long as each is needed."""
+        self.hooks.on_undo(self.until_traced.undo)
 
     @property
     def has_recorded(self) -> bool:
-        if self._recorder and self._is_taken_over:
-            return self._recorder._last_step is not None
         if self._mailbox and self._mailbox.rank:  # rank 0 knows what the job has recorded
             return True
         return self._is_taken_over or self._has_a_value or bool(self._uneven and self._uneven.has_a_value)
@@ -80,19 +63,14 @@ class Program:
             self._mailbox = None
 
     def after_groups(self) -> None:
+        self.has_groups = True
         if self._settings.wants_steps and self._pid is None:
             self._mailbox = Mailbox()
-
-    def while_loading(self, call: Any, given: dict[str, Any]) -> Any:
-        """A hook around Megatron's load of a checkpoint, which may step the optimizer only to allocate its state."""
-        with Patches() as patches:
-            patches.set(self, "_is_loading", True)
-            return call()
 
     def stand_down(self) -> None:
         """Something else records from here on."""
         self._is_taken_over = True
-        self._hooks.undo()
+        self.hooks.undo()
         self._pid = os.getpid()
         if self._uneven:
             self._uneven.release()
@@ -100,18 +78,6 @@ class Program:
         if self._recorder:
             self._recorder._release()
             self._recorder = None
-
-    def hand_over(self, model: Any, optimizer: Any, *, resumed_from: int) -> recorder.Recorder | None:
-        """For a trainer that reports its own steps: the recorder, if one is asked for. `close` ends it."""
-        self._refuse_what_needs_a_trainer()
-        self.stand_down()
-        if not self._settings.wants_steps:
-            Claim(model, optimizer).check_everything(optimizer)
-            return None
-        made = recorder.Recorder(model=model, optimizer=optimizer, resumed_from=resumed_from)
-        made._mailbox = self._the_mailbox()
-        self._recorder = self._exits.enter_context(made)
-        return made
 
     def close(self, error: BaseException | None) -> None:
         """The program has ended, with `error` or well."""
@@ -121,37 +87,45 @@ class Program:
             self._recorder._exchange.is_left = True  # another rank may have failed, and be anywhere
             self._exits.__exit__(type(error) if error else None, error, None)
         elif self._is_uneven and not self._is_taken_over:
-            self._the_uneven().close(self._the_mailbox(), error)
+            self._the_uneven().close(self.mailbox(), error)
         elif self._mailbox and self._settings.check_replicas and not (error or self._is_taken_over):
             self._mailbox.gather(None)  # a rank that has made a step finds that this one has ended
         if not error:
             self._refuse_what_needs_a_trainer()
 
-    def _switch_the_mode_on(self, module: Any) -> None:
+    def on_an_optimizer(self, optimizer: Any) -> None:
+        self._made.append(weakref.ref(optimizer))
+
+    def on_a_loss(self, loss: torch.Tensor) -> None:
+        self._loss = loss
+
+    def on_a_module(self, module: Any) -> None:
         """Before the module's layers read the flag to choose their kernels."""
-        if not self.is_on_megatron_training and hasattr(module.config, "deterministic_mode"):
+        if not self.has_a_trainer and hasattr(module.config, "deterministic_mode"):
             module.config.deterministic_mode = True
 
     def _refuse_what_needs_a_trainer(self) -> None:
-        if self.is_on_megatron_training or self._is_taken_over:
+        if self.has_a_trainer or self._is_taken_over:
             return
         if self._settings.guarantee == Guarantee.LAYOUT:
             raise DeterminismError(
                 "--layout-invariant must split the batch and seed the layers, which it can do only for "
-                "megatron.training. In a trainer of your own, use megatron_det.LayoutInvariance, or ask for "
-                "--deterministic-collectives."
+                "megatron.training and Megatron-Bridge. In a trainer of your own, use "
+                "megatron_det.LayoutInvariance, or ask for --deterministic-collectives."
             )
         if self._settings.audit_kernels:
             raise InputError(
-                "--audit-kernels needs megatron.training. Drop it, and use `megatron-det kernels check PATH`."
+                "--audit-kernels needs megatron.training or Megatron-Bridge. Drop it, and use "
+                "`megatron-det kernels check PATH`."
             )
         if os.environ.get(interruption.SAVE_AT):
             raise InputError(
-                "--resume-at saves and loads through megatron.training, which this program does not use. Resume "
-                "it yourself, with a megatron_det.Recorder, and compare the records with `megatron-det diff`."
+                "--resume-at saves and loads through megatron.training or Megatron-Bridge, which this program does "
+                "not use. Resume it yourself, with a megatron_det.Recorder, and compare the records with "
+                "`megatron-det diff`."
             )
 
-    def _on_a_recorder(self, entering: recorder.Recorder) -> None:
+    def on_a_recorder(self, entering: recorder.Recorder) -> None:
         if entering is self._recorder:
             return
         self._refuse_what_needs_a_trainer()
@@ -171,7 +145,7 @@ class Program:
     def _is_uneven(self) -> bool:
         return bool(self._settings.run_dir) and not self._settings.check_replicas
 
-    def _the_mailbox(self) -> Mailbox:
+    def mailbox(self) -> Mailbox:
         self._mailbox = self._mailbox or Mailbox()
         return self._mailbox
 
@@ -186,19 +160,19 @@ class Program:
         )
         return self._recorder
 
-    def _before_a_call(self, module: nn.Module) -> None:
+    def before_a_call(self, module: nn.Module) -> None:
         if not (self._made and torch.is_grad_enabled()) or self._recorder or self._uneven:
             return
         if any(each.requires_grad for each in module.parameters()):
-            self._until_traced.undo()
+            self.until_traced.undo()
             self._find()
             if self._is_uneven:
                 self._the_uneven().trace_early(Exchange().rank)
             else:
                 self._the_recorder()._trace_early()
 
-    def _after_a_step(self, optimizer: Any, result: Any) -> None:
-        if self._is_loading or self._pid not in (None, os.getpid()):
+    def after_a_step(self, optimizer: Any, result: Any) -> None:
+        if self.is_loading or self._pid not in (None, os.getpid()):
             return
         self._refuse_what_needs_a_trainer()
         known = [each for link in unchained(self._optimizers) for each in (link, inner_optimizer(link))]
@@ -212,17 +186,17 @@ class Program:
         loss, self._loss = self._loss, None
         metrics = {"loss": loss, "grad-norm": result[1] if isinstance(result, tuple) else None}  # Megatron's
         if self._is_uneven:
-            self._the_uneven().step(self._the_mailbox(), self._step, metrics)
+            self._the_uneven().step(self.mailbox(), self._step, metrics)
         elif self._recorder:
             self._has_a_value |= bool(self._recorder.step(self._step, metrics)) or not self._settings.run_dir
         if self.stops_when_asked and self._step == request.last_step():
             raise SystemExit(0)
 
     def _begin(self) -> None:
-        self._until_traced.undo()
+        self.until_traced.undo()
         self._pid = os.getpid()
         if self._settings.check_replicas:
-            made, mailbox = self._the_recorder(), self._the_mailbox()
+            made, mailbox = self._the_recorder(), self.mailbox()
             made._groups, made._mailbox = StoreExchange(mailbox), mailbox
             self._exits.enter_context(made)
         elif not self._is_uneven:

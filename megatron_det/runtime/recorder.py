@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,9 +29,6 @@ from megatron_det.records.writer import RecordWriter
 from megatron_det.runtime import guard, request
 from megatron_det.runtime.claim import Claim, check_ranks_claim_the_same
 from megatron_det.runtime.tracing import Tracing
-
-before_entering: Callable[["Recorder"], None] | None = None
-"""How `attach` learns that the program records itself."""
 
 
 class Recorder:
@@ -106,8 +103,6 @@ class Recorder:
 
     def __enter__(self) -> Self:
         guard.install_if_requested()
-        if before_entering:
-            before_entering(self)
         self._exchange = self._groups if isinstance(self._groups, Exchange) else Exchange(self._groups)
         self._pid, self._has_trained = os.getpid(), False
         ranks = self._ranks = Lockstep(self._exchange)

@@ -3,6 +3,7 @@
 `verify -- COMMAND` cannot add flags to a command, so it passes them in variables.
 """
 
+import argparse
 import functools
 import inspect
 import os
@@ -17,9 +18,6 @@ from megatron_det.runtime.settings import RunSettings
 
 RUN_DIR, FLAGS, LAST_STEP = "MEGATRON_DET_RUN_DIR", "MEGATRON_DET_FLAGS", "MEGATRON_DET_LAST_STEP"
 
-attached: RunSettings | None = None
-"""The settings of `run` or `attach`, which include the variables."""
-
 _P = ParamSpec("_P")
 
 
@@ -32,6 +30,12 @@ def flags() -> list[str]:
     """They go after the command's own, and so take their place."""
     run_dir = os.environ.get(RUN_DIR)
     return [*shlex.split(os.environ.get(FLAGS, "")), *([f"--run-dir={run_dir}"] if run_dir else [])]
+
+
+def with_ours(argv: Sequence[str]) -> argparse.Namespace:
+    """Our flags among `argv`, and those that the command asks for."""
+    own = argv[: argv.index("--")] if "--" in argv else argv
+    return split_flags([*own, *flags()])[0]
 
 
 def last_step() -> int | None:
@@ -49,18 +53,25 @@ def say_if_moved(own: Any, asked: str | None) -> None:
         print(f"This launch keeps its record in {asked}, and not in {own}.", file=sys.stderr, flush=True)
 
 
+def override(given: dict[str, Any], settings: RunSettings) -> None:
+    """Put what `settings` ask for in place of the arguments that a program gives to a `Recorder`."""
+    defaults = RunSettings().recorder_options
+    given.update(
+        {name: value for name, value in settings.recorder_options.items() if value != defaults[name]}
+    )
+    if settings.run_dir:
+        say_if_moved(given.get("run_dir"), settings.run_dir)
+        given["run_dir"] = settings.run_dir
+
+
 def honoured(construct: Callable[_P, None]) -> Callable[_P, None]:
     """For `Recorder.__init__`: what the command asks for takes the place of what the program passes."""
     signature = inspect.signature(construct)
 
     @functools.wraps(construct)
     def with_the_request(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        settings = attached or RunSettings.of(split_flags(flags())[0])
-        call, defaults = signature.bind(*args, **kwargs), RunSettings().recorder_options
-        call.arguments.update({k: v for k, v in settings.recorder_options.items() if v != defaults[k]})
-        if settings.run_dir:
-            say_if_moved(call.arguments.get("run_dir"), settings.run_dir)
-            call.arguments["run_dir"] = settings.run_dir
+        call = signature.bind(*args, **kwargs)
+        override(call.arguments, RunSettings.of(with_ours([])))
         construct(*call.args, **call.kwargs)
 
     return with_the_request

@@ -1,11 +1,4 @@
-"""The sequence that sets up a run, for `pretrain`, `run` and `bench` alike.
-
-1. `prepare_environment`, before any rank starts. It imports torch only for the portable profile.
-2. `enable_mode`, on each rank, and again whenever there is a new config to check.
-3. `init_process_group`, or `backend` where the script makes that call.
-4. `create_groups`, unless Megatron creates them.
-5. `Recording`, around the steps.
-"""
+"""The parts of a run's set-up that a launcher needs too. Importing this does not import torch."""
 
 import contextlib
 import datetime
@@ -69,10 +62,12 @@ def create_groups(
 class Recording(contextlib.ExitStack):
     """The run record, the replica check and the audit of the first step, as far as `settings` ask for them.
 
-    `options` are `Recorder`'s.
+    `options` are `Recorder`'s. With a `mailbox`, the record can end after the trainer has destroyed its groups.
     """
 
-    def __init__(self, settings: RunSettings, model: Any, optimizer: Any, **options: Any) -> None:
+    def __init__(
+        self, settings: RunSettings, model: Any, optimizer: Any, mailbox: Any = None, **options: Any
+    ) -> None:
         from megatron_det.runtime.recorder import Recorder
 
         super().__init__()
@@ -83,6 +78,7 @@ class Recording(contextlib.ExitStack):
                 recorder = Recorder(
                     settings.run_dir, model, optimizer, **options, **settings.recorder_options
                 )
+                recorder._mailbox = mailbox
                 self.recorder = exits.enter_context(recorder)
             if settings.audit_kernels:
                 from megatron_det.runtime.audit import audited

@@ -8,8 +8,9 @@ from typing import Any
 from megatron_det.compat.megatron.rank_grid import Layout
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.invariance import reference
-from megatron_det.invariance.batches import check_data_parallel_size, check_grid
+from megatron_det.invariance import jobs, reference
+from megatron_det.invariance.batches import check_data_parallel_size
+from megatron_det.rules.job import Job
 from megatron_det.runtime.flags import add_nproc, add_record_args, amount, count, fraction, whole
 from megatron_det.trainer import limits
 
@@ -210,7 +211,9 @@ def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
     if args.layout_invariant:
         _divides("--micro-batch-size", args.micro_batch_size, "--global-batch-size", args.global_batch_size)
         check_data_parallel_size(args.data_parallel_size, args.global_batch_size // args.micro_batch_size)
-        layout = reference.settle(args, given)
+        settled = jobs.settle(Job.of(vars(args)), Job.of(vars(given)))
+        vars(args).update(settled, gradient_grid=args.gradient_grid)  # a checkpoint may still give one
+        layout = reference.ReferenceLayout.parse(args.reference_layout) if args.reference_layout else layout
     _check_model(args, layout.tp or args.tensor_model_parallel_size, given.sequence_parallel)
     _check_batch(args, layout)
     _check_combinations(args)
@@ -252,7 +255,6 @@ def _check_batch(args: argparse.Namespace, layout: reference.ReferenceLayout) ->
         multiple = pp if args.virtual_pipeline_model_parallel_size else None
         microbatches = total // args.micro_batch_size
         check_data_parallel_size(dp, microbatches, multiple=multiple, reference=layout)
-        check_grid(args.gradient_grid or 0)
         return
     _divides(
         "--micro-batch-size x data-parallel size", args.micro_batch_size * dp, "--global-batch-size", total

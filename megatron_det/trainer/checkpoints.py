@@ -1,27 +1,21 @@
 """Saving and resuming the built-in trainer, with Megatron's distributed checkpoints."""
 
-import argparse
-import contextlib
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from megatron_det.checkpoints import (
-    data_identity,
-    hyperparameters,
     metadata_file,
-    resume,
     save_folder,
     sharded,
 )
 from megatron_det.checkpoints.every_rank import on_every_rank, on_rank_zero
-from megatron_det.compat.megatron import adam_state
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
 from megatron_det.trainer.trainer import Trainer
@@ -55,12 +49,6 @@ def _shape(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _derived(trainer: Trainer) -> dict[str, Any]:
-    """The order of the samples follows from the data and the settings, and not from the run's length."""
-    data = trainer.samples.identity if dist.get_rank() == 0 else None
-    return {**hyperparameters.lengths(trainer.schedule), data_identity.CONTENT: data}
-
-
 def _state(trainer: Trainer, *, is_loading: bool) -> dict[str, Any]:
     metadata = {**sharded.RESHARDABLE, "dp_cp_group": trainer.groups.dp_cp}
     models = [chunk.module.sharded_state_dict(metadata=metadata) for chunk in trainer.model]
@@ -78,21 +66,7 @@ def _checksums(directory: Path, names: Iterable[str]) -> dict[str, str]:
     return {name: checksum for share in shares for name, checksum in share.items()}
 
 
-@contextlib.contextmanager
-def claimed(args: argparse.Namespace) -> Iterator[Path | None]:
-    """Hold the --save folder for this job alone, and give the checkpoint to resume from, if there is one."""
-    with contextlib.ExitStack() as exits:
-
-        def claim() -> Path | None:
-            if args.save:
-                save_folder.to_load(args)  # a refused run makes no folder
-                exits.enter_context(save_folder.held(args.save))
-            return save_folder.to_load(args)
-
-        yield on_rank_zero(claim, "cannot read the checkpoints")
-
-
-def save(trainer: Trainer) -> None:
+def save(trainer: Trainer, seal: Callable[..., None]) -> None:
     """Write the checkpoint under another name, and point to it only once it is whole."""
     root = Path(trainer.args.save)
     final = save_folder.step_folder(root, trainer.iteration)
@@ -105,28 +79,21 @@ def save(trainer: Trainer) -> None:
         draft.mkdir(parents=True)
 
     def publish() -> None:
-        progress = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
-        entries = {**progress, **contents, "files": files}
-        metadata_file.write(draft, trainer.args, **entries, checksum=_checksum_of(entries))
-        if final in save_folder.whole_checkpoints(root):
-            raise InputError(f"{final} has appeared since this job began, and is kept. Save elsewhere.")
-        save_folder.begin_save(root, trainer.iteration)
         if final.exists():  # what a save that was cut short has left
             shutil.rmtree(final)
         draft.rename(final)
         write_atomically(root / save_folder.TRACKER, str(trainer.iteration))
-        save_folder.end_save(root, trainer.iteration)
 
     if trainer.args.overlap_param_gather:
         for chunk in trainer.model:
             chunk.start_param_sync(force_sync=True)
-    digests = resume.digests(trainer.model, trainer.optimizer)
-    contents = {"model": _shape(trainer), "derived": _derived(trainer), **digests}
     try:
         on_rank_zero(begin, what)
         on_every_rank(lambda: sharded.save(_state(trainer, is_loading=False), draft), what)
-        adam_state.forget_if_unused(trainer.optimizer)
         files = _checksums(draft, on_rank_zero(lambda: os.listdir(draft), what))
+        entries = {"step": trainer.iteration, "consumed_samples": trainer.consumed_samples}
+        relied_on = {**entries, "model": _shape(trainer), "files": files}
+        seal(draft, relied_on | {"checksum": _checksum_of(relied_on)})
         on_rank_zero(publish, what)
     except InputError:
         if dist.get_rank() == 0:
@@ -135,7 +102,7 @@ def save(trainer: Trainer) -> None:
         raise
 
 
-def load(trainer: Trainer, directory: Path) -> None:
+def load(trainer: Trainer, directory: Path) -> int:
     from megatron.core import dist_checkpointing
 
     metadata = metadata_file.read(directory)
@@ -170,8 +137,6 @@ def load(trainer: Trainer, directory: Path) -> None:
     for index, chunk in enumerate(trainer.model):
         chunk.module.load_state_dict(state[f"model{index}"])
     trainer.optimizer.load_state_dict(optimizer_state)
-    adam_state.forget_if_unused(trainer.optimizer)
     trainer.iteration, trainer.consumed_samples = metadata["step"], metadata["consumed_samples"]
     trainer.schedule.step(increment=trainer.iteration)
-    loaded = resume.digests(trainer.model, trainer.optimizer)
-    resume.check(directory, metadata, trainer.args, derived=_derived(trainer), loaded=loaded)
+    return trainer.iteration

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import sys
 import time
@@ -11,28 +12,29 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_det.checkpoints import every_rank, metadata_file, save_folder
+from megatron_det.checkpoints import every_rank, save_folder
 from megatron_det.compat import stack
 from megatron_det.errors import DeterminismWarning, InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.rules.job import Job
 from megatron_det.trainer import checkpoints, limits
 from megatron_det.trainer.trainer import Trainer
 
 
 def train(given: argparse.Namespace) -> None:
     """Run `megatron-det pretrain` as one rank of the default group."""
-    with limits.memory_refusals(), checkpoints.claimed(given) as checkpoint, contextlib.ExitStack() as exits:
-        if checkpoint:
-            metadata_file.adopt_grid(metadata_file.read(checkpoint), given)
+    with limits.memory_refusals(), contextlib.ExitStack() as exits:
+        job = Job.of(vars(given))
+        checkpoint = every_rank.on_rank_zero(lambda: save_folder.to_load(job), "cannot read the checkpoints")
         trainer = Trainer(given)
-        exits.callback(trainer.close)
+        exits.push(lambda kind, error, _: trainer.close(error))
         args = trainer.args
         if checkpoint:
-            checkpoints.load(trainer, checkpoint)
+            trainer.run.load(trainer.state, lambda: checkpoints.load(trainer, checkpoint))
         if trainer.iteration >= args.train_iters:
             _say(f"Nothing to do: {checkpoint} is at step {trainer.iteration} of {args.train_iters}.")
             return
-        recording = exits.enter_context(trainer.recording())
+        trainer.start()
         log = exits.enter_context(_tensorboard(args.tensorboard_dir if dist.get_rank() == 0 else None))
         _say(_heading(trainer))
 
@@ -40,7 +42,7 @@ def train(given: argparse.Namespace) -> None:
         while not stop:
             start = time.perf_counter()
             metrics = trainer.step()
-            recording.step(step := trainer.iteration, metrics)
+            trainer.run.step(step := trainer.iteration, metrics)
             seconds = time.perf_counter() - start
             log(step, {**metrics, "iteration-time": seconds})
             stop = step == args.train_iters or _due(step, args.exit_interval)
@@ -50,7 +52,7 @@ def train(given: argparse.Namespace) -> None:
                     f"grad-norm {metrics['grad-norm']:.4f}  {seconds:.2f} s"
                 )
             if args.save and (stop or _due(step, args.save_interval)):
-                checkpoints.save(trainer)
+                trainer.run.save(trainer.state, step, functools.partial(checkpoints.save, trainer))
                 _say(f"saved {save_folder.step_folder(args.save, step)}")
 
 

@@ -1,35 +1,42 @@
 """One training step on Megatron's own model, DDP, optimizer and pipeline schedules."""
 
 import argparse
-import contextlib
 import datetime
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megatron_det.checkpoints import data_identity, metadata_file
+from megatron_det.checkpoints.continuity import State
 from megatron_det.compat import stack
 from megatron_det.compat.megatron import optimizers
 from megatron_det.errors import InputError
-from megatron_det.invariance.api import LayoutInvariance
-from megatron_det.invariance.batches import DEFAULT_GRID
 from megatron_det.numerics.seeds import derive_seed
+from megatron_det.rules.job import Job
 from megatron_det.runtime import setup
-from megatron_det.runtime.settings import RunSettings
+from megatron_det.runtime.configuration import Source
+from megatron_det.runtime.run import Run
 from megatron_det.trainer import arguments, data, model
 
 
 class Trainer:
     """A GPT on the ranks of the default group. `args` are the flags of `megatron-det pretrain`."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args = arguments.complete(args, dist.get_world_size())
-        model.choose_implementation(args)
-        self.settings = settings = RunSettings.of(args)
-        setup.enable_mode(settings, args)
+    def __init__(self, given: argparse.Namespace) -> None:
+        self.args = args = argparse.Namespace(**vars(given))
+        self.run = run = Run(given)
+
+        def validate() -> None:
+            vars(args).update(metadata_file.to_adopt(Job.of(vars(args))))
+            vars(args).update(vars(arguments.complete(args, dist.get_world_size())))
+            model.choose_implementation(args)
+
+        run.configure(Source(lambda: dict(vars(args)), vars(args).update, seeds_each_step=True), validate)
+        settings = run.settings
         self.config = model.transformer_config(args)
         setup.enable_mode(settings, args, self.config)
         self.samples = data.Samples(args)
@@ -48,31 +55,17 @@ class Trainer:
         self.groups: Any = self._collection.deterministic or self._collection
 
         self.iteration = self.consumed_samples = 0
-        self._microbatches = args.global_batch_size // args.micro_batch_size
-        self.invariance = None
-        if args.layout_invariant:
-            args.gradient_grid = DEFAULT_GRID if args.gradient_grid is None else args.gradient_grid
-            self.invariance = LayoutInvariance(
-                self.groups,
-                seed=args.seed,
-                num_microbatches=self._microbatches,
-                grid=args.gradient_grid,
-                reference_layout=args.reference_layout,
-            )
         self._seed(derive_seed(args.seed))
-        split = getattr(args, "reference_sequence_parallel", None)
-        with (
-            self.invariance.initialising(sequence_parallel=split)
-            if self.invariance
-            else contextlib.nullcontext()
-        ):
+        with run.building(self.groups):
             chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
         model.initialise(chunks, args, self.groups)
         self.model = model.distribute(chunks, args, self.config, self.groups)
         self.optimizer = model.build_optimizer(self.model, args, self.config, self.groups)
-        if self.invariance:
-            self.invariance.attach(self.model, self.optimizer)
         self.schedule = model.build_schedule(self.optimizer, args)
+        self.state = State(self.model, self.optimizer, self.schedule)
+        run.built(self.state)
+        # The order of the samples follows from the data and the settings, and not from the run's length.
+        run.has_data(lambda job: {data_identity.CONTENT: self.samples.identity})
 
     def step(self) -> dict[str, float]:
         """Train on the next global batch. Every rank gets the same metrics, under Megatron-LM's names."""
@@ -86,20 +79,24 @@ class Trainer:
         self.schedule.step(increment=1)
         self.iteration += 1
         self.consumed_samples += self.args.global_batch_size
-        metrics = {"lm loss": loss, "grad-norm": grad_norm, "params-norm": self._params_norm()}
+        metrics = {
+            "lm loss": loss,
+            "grad-norm": grad_norm,
+            "params-norm": self._params_norm(),
+        }
         # TensorBoard and Megatron's own tools hold float32.
         narrowed = {name: torch.as_tensor(value).float().item() for name, value in metrics.items()}
         return {**narrowed, "num-zeros": int(num_zeros)}
 
-    def recording(self) -> setup.Recording:
-        options = {"groups": self.groups, "arguments": vars(self.args), "resumed_from": self.iteration}
-        return setup.Recording(self.settings, self.model, self.optimizer, **options)
+    def start(self) -> None:
+        self.run.start(self.state, groups=self.groups)
 
-    def close(self) -> None:
-        """Release the groups. Another trainer can then be built in this process."""
-        if self.invariance:
-            self.invariance.detach()
-        self._collection.destroy()
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run and release the groups. Another trainer can then be built in this process."""
+        try:
+            self.run.close(error)
+        finally:
+            self._collection.destroy()
 
     def _seed(self, seed: int) -> None:
         from megatron.core import tensor_parallel
@@ -114,11 +111,9 @@ class Trainer:
         from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
         args, groups = self.args, self.groups
-        mine: Sequence[int] = range(groups.dp.rank(), self._microbatches, groups.dp.size())
+        mine = self.run.microbatches(groups.dp)
         schedule = get_forward_backward_func(groups.pp.size(), args.virtual_pipeline_model_parallel_size)
-        if self.invariance:
-            mine = self.invariance.microbatches
-            schedule = functools.partial(self.invariance.forward_backward, schedule, self.iteration)
+        schedule = self.run.schedule(schedule, self.iteration)
         reports = schedule(
             forward_step_func=_forward_step,
             data_iterator=[self.samples.microbatches(self.consumed_samples, mine) for _ in self.model],
@@ -136,10 +131,11 @@ class Trainer:
         dist.broadcast(totals, group=groups.pp, group_src=groups.pp.size() - 1)
         return totals[0] / totals[1]
 
-    @torch.no_grad()
     def _params_norm(self) -> float:
-        if self.invariance:
-            return self.invariance.params_norm()
+        return self.run.params_norm(self._native_params_norm)
+
+    @torch.no_grad()
+    def _native_params_norm(self) -> float:
         squares = 0.0
         for part in optimizers.parts(self.optimizer):
             norms = [torch.zeros((), device=stack.device())]

@@ -61,7 +61,9 @@ def _is_present(package: str) -> bool:
 def replay(case: Case, mode: Mode, runs: int) -> Result:
     """The process must be in deterministic mode, as a worker is."""
     from megatron_det.compat.torch import compiled
-    from megatron_det.testing import STRESSORS, BitMismatch, assert_replays, poisoned_memory
+    from megatron_det.kernels.replaying.comparison import BitMismatch
+    from megatron_det.kernels.replaying.replay import assert_replays
+    from megatron_det.kernels.replaying.stressors import STRESSORS, poisoned_memory
 
     start, launched = time.perf_counter(), set[str]()
     stressors = STRESSORS if mode is Mode.GPU else [poisoned_memory]  # one thread has nothing to race

@@ -4,11 +4,11 @@ import warnings
 from pathlib import Path
 
 import pytest
-from megatron_det.verify.cases.runner import NO_GOLDENS, Runner
 
 from megatron_det.golden.case_file import find_cases, load_case, opted_out_by
 from megatron_det.golden.platforms import platform_key
 from megatron_det.golden.values import load_golden
+from megatron_det.verify.cases.runner import NO_GOLDENS, Runner
 
 ROOT = Path(__file__).parents[2]
 CASES = [load_case(folder) for folder in find_cases([Path(__file__).parent / "test_cases"])]

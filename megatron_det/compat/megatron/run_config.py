@@ -24,13 +24,7 @@ def sections() -> list[Any]:
     return [part for part in getattr(_current(), "__dict__", {}).values() if hasattr(part, "__dict__")]
 
 
-def checkpoint_settings() -> dict[str, Any]:
-    """What `save_checkpoint` and `load_checkpoint` read in place of the arguments of those names."""
-    is_read = hasattr(importlib.import_module("megatron.training.checkpointing"), "get_run_config")
-    return vars(_current().checkpoint) if is_read and hasattr(_current(), "checkpoint") else {}
-
-
-def when_set(patches: Patches, then: Callable[[], None]) -> None:
+def when_set(patches: Patches, then: Callable[[], object]) -> None:
     def around(call: Callable[[], Any], _: dict[str, Any]) -> None:
         call()
         then()

@@ -15,10 +15,8 @@ import sys
 import warnings
 from typing import Any
 
-from megatron_det.checkpoints import sharded
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Hook, Patches
-from megatron_det.cpu import startup
 from megatron_det.errors import DeterminismError
 
 # Function: its module in megatron.training, and the parameters that we read.
@@ -30,7 +28,7 @@ _HOOKS = {
     "setup_model_and_optimizer": ("training", ()),
     "train": ("training", ("model", "optimizer", "opt_param_scheduler", "config")),
     "pretrain": ("training", ()),
-    "evaluate": ("training", ()),
+    "evaluate": ("training", ("model",)),
     "evaluate_and_print_results": ("training", ("prefix", "model", "iteration")),
     "train_step": ("training", ("forward_backward_func",)),
     "training_log": (
@@ -47,7 +45,6 @@ _HOOKS = {
     ),
     "calc_params_l2_norm": ("training", ()),
     "build_train_valid_test_data_loaders": ("training", ()),
-    "get_forward_backward_func": ("training", ()),
 }
 
 
@@ -64,8 +61,7 @@ def exists() -> bool:
 
 
 def load(patches: Patches) -> None:
-    """Import `megatron.training`, make it ready for this machine, and refuse it if its hooks are unknown."""
-    startup.prepare()
+    """Import `megatron.training`, and refuse it if its hooks are unknown."""
     import megatron.core
 
     where = f"megatron-core {megatron.core.__version__} (at {megatron.core.__path__[0]})"
@@ -88,12 +84,7 @@ def load(patches: Patches) -> None:
             "Use 0.16 to 0.21, or call enable_deterministic_mode and Recorder from the script itself."
         )
     _use_built_helpers(patches)
-    _know_our_backends(patches)
-    if not stack.gpu_in_use():
-        from megatron_det.cpu import megatron_core
-
-        megatron_core.pretend_a_gpu(patches)
-        sharded.save_without_a_server(patches)  # --async-save is refused here
+    know_our_backends(_module("dist_signal_handler"), patches)
 
 
 def set_up_logging() -> None:
@@ -104,14 +95,6 @@ def set_up_logging() -> None:
 
 def parsed_arguments() -> Any:
     return _module("global_vars").get_args()
-
-
-def batch_size() -> int:
-    return _module("training").get_current_running_global_batch_size()
-
-
-def is_the_rank_that_logs() -> bool:
-    return _module("training").is_last_rank()
 
 
 def hook(patches: Patches, name: str, around: Hook, *, module: str | None = None) -> None:
@@ -132,14 +115,6 @@ def skip_help_texts(patches: Patches) -> None:
     factory = getattr(sys.modules.get("megatron.training.argument_utils"), "ArgumentGroupFactory", None)
     if hasattr(factory, "_get_field_docstrings"):
         patches.set(factory, "_get_field_docstrings", lambda *args: {})
-
-
-def samples_left(loader: Any) -> range | None:
-    """The samples that Megatron's sampler has yet to give out, in their order. None for any other loader."""
-    sampler = getattr(loader, "batch_sampler", None)
-    if type(sampler).__name__ != "MegatronPretrainingSampler" or sampler is None:
-        return None
-    return range(sampler.consumed_samples, sampler.total_samples)
 
 
 def _use_built_helpers(patches: Patches) -> None:
@@ -165,12 +140,11 @@ def _use_built_helpers(patches: Patches) -> None:
     patches.set(utils, "compile_helpers", lambda: None)
 
 
-def _know_our_backends(patches: Patches) -> None:
+def know_our_backends(handler: Any, patches: Patches) -> None:
     """The signal handler picks a device by the backend's name, and raises on any name but nccl and gloo."""
     import torch
     import torch.distributed as dist
 
-    handler = _module("dist_signal_handler")
     get_device = handler.get_device
 
     def device(local_rank: int | None = None) -> torch.device:

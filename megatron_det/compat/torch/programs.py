@@ -3,46 +3,16 @@
 import contextlib
 import datetime
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.patches import Patches
-
-Choice = Callable[[str | None], str | None]
-"""From the backend that a program asks for to the one that it gets."""
-
-
-def choose_backend(
-    patches: Patches, name: str, choose: Choice, then: Callable[[], None] | None = None
-) -> None:
-    """Have `init_process_group` or `new_group` use `choose(backend)`, and call `then` after it.
-
-    `DeviceMesh`, among others, has imported them by name.
-    """
-    original = getattr(dist, name)
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def on_our_backend(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        asked = call.arguments.get("backend")
-        call.arguments["backend"] = choose(asked and asked.lower())
-        group = original(*call.args, **call.kwargs)
-        if then:
-            then()
-        return group
-
-    for loaded in list(sys.modules.values()):
-        if issubclass(type(loaded), types.ModuleType) and vars(loaded).get(name) is original:
-            patches.set(loaded, name, on_our_backend)
 
 
 def after_construction(patches: Patches, kind: type, see: Callable[[Any], None]) -> None:

@@ -1,6 +1,7 @@
 """The hooks into Megatron's pipeline schedules that layout invariance needs. They suit 0.16 to 0.21."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,13 @@ def hook(divisor: int, around_backward: AroundBackward, patches: Patches) -> Non
 
     patches.set(schedules, "forward_step_calc_loss", with_the_divisor)
     patches.set(schedules, "backward_step", in_its_context)
+
+
+def replace(call: Callable[..., Any], patches: Patches) -> None:
+    """Have `get_forward_backward_func` return a function that calls `call(schedule, **arguments)`."""
+    from megatron.core.pipeline_parallel import schedules
+
+    patches.wrap(schedules, "get_forward_backward_func", lambda choose, _: functools.partial(call, choose()))
 
 
 def _first(output: Any) -> Any:

@@ -23,7 +23,7 @@ def slow_params_norm(trainer):
     }
     if trainer.groups.dp.rank() == 0:
         Path(f"{Guarantee.of(trainer.args).label}.json").write_text(json.dumps(state))
-    if trainer.invariance:
+    if trainer.run.invariance:
         time.sleep(1)
     return params_norm(trainer)
 

@@ -1,11 +1,11 @@
 """Reading `model_config.yaml`, and naming platforms. Nothing here trains."""
 
 import pytest
-from megatron_det.verify.cases.training import Plan
 
 from megatron_det.errors import InputError
 from megatron_det.golden import platforms
 from megatron_det.golden.case_file import load_case, opted_out_by
+from megatron_det.verify.cases.training import Plan
 
 MINIMAL = "MODEL_ARGS:\n  --train-iters: 4\n"
 

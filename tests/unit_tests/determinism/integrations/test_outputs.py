@@ -11,6 +11,7 @@ import pytest
 from megatron_det.checkpoints import save_folder
 from megatron_det.cli import main
 from megatron_det.errors import InputError
+from megatron_det.rules.job import Job
 from megatron_det.runtime import outputs
 from megatron_det.testing import RankError, run_on_ranks
 
@@ -71,7 +72,7 @@ def test_non_persistent_checkpoints_may_not_lie_around_the_others(frequent):
         save="job/ck", load="base", non_persistent_ckpt_type="global", non_persistent_global_ckpt_dir=frequent
     )
     with pytest.raises(InputError, match="Megatron removes"):
-        save_folder.refuse_outputs_in_checkpoints(args)
+        save_folder.refuse_outputs_in_checkpoints(Job.of(vars(args)))
 
 
 SMALL = "--deterministic-mode --num-layers 1 --save-interval 2"

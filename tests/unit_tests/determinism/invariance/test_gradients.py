@@ -144,8 +144,8 @@ def are_ordinary_again_after_detach():
     from megatron_det.trainer.trainer import Trainer
 
     built = trainer()
-    built.invariance.detach()
-    built.invariance = None
+    built.run.invariance.detach()
+    built.run.invariance = None
     detached = built.step()
     built.close()
     assert detached == Trainer(arguments("--deterministic-collectives --num-layers 2 --clip-grad 0")).step()

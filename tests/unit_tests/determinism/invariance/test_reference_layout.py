@@ -110,15 +110,15 @@ def _traced(flags, faulty):
     from ..trainer.runs import arguments
 
     trainer = Trainer(arguments(f"{BASE} {FAMILIES['experts'][0]} --trace {flags}"))
-    calls, mine = itertools.count(), list(trainer.invariance.microbatches)
+    calls, mine = itertools.count(), list(trainer.run.invariance.microbatches)
 
     def in_microbatch_6(*call):
         if faulty and mine[next(calls) % len(mine)] == 6:
             faults.nudge_output(*call)
 
     faults.find(trainer.model, FAULTY).register_forward_hook(in_microbatch_6)
-    with trainer.recording() as recording:
-        recording.step(1, trainer.step())
+    trainer.start()
+    trainer.run.step(1, trainer.step())
     trainer.close()
 
 

@@ -127,7 +127,9 @@ def _step(flags, faulty_shard=None):
         return run(self, watched)
 
     threads.Threads.run = watching
-    with trainer.recording() as recording:
+    trainer.start()
+    recording = trainer.run.recording
+    with trainer.run.closing():
         with (
             _Products(seen),
             Ranges(""),

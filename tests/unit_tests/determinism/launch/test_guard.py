@@ -6,12 +6,12 @@ import sys
 import time
 
 import pytest
-from megatron_det.verify.cases.launcher import Launcher
 
 from megatron_det.cli import main
 from megatron_det.errors import InputError
 from megatron_det.runtime import guard
 from megatron_det.testing import run_on_ranks
+from megatron_det.verify.cases.launcher import Launcher
 
 from ..integrations.test_programs import WRITES
 from ..trainer.runs import contents

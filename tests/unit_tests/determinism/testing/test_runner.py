@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from megatron_det.verify.cases.runner import Runner
 
 from megatron_det.golden.case_file import load_case
 from megatron_det.verify.cases import training
+from megatron_det.verify.cases.runner import Runner
 
 from ..golden.files import next_float32
 

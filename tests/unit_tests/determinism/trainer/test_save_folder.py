@@ -14,6 +14,7 @@ import torch.distributed as dist
 from megatron_det.checkpoints import save_folder
 from megatron_det.checkpoints.save_folder import TRACKER
 from megatron_det.errors import InputError
+from megatron_det.rules.job import Job
 from megatron_det.testing import run_on_ranks
 
 from .runs import arguments, contents, steps, train
@@ -54,7 +55,7 @@ def saves(tmp_path, monkeypatch):
 def test_a_run_that_would_overwrite_a_checkpoint_is_refused(saves, tracker, flags, message):
     (saves / TRACKER).write_text(tracker) if tracker else (saves / TRACKER).unlink()
     with pytest.raises(InputError, match=message):
-        save_folder.to_load(arguments(flags))
+        save_folder.to_load(Job.of(vars(arguments(flags))))
 
 
 def test_what_a_save_left_when_it_was_cut_short_is_no_checkpoint(saves):
@@ -64,7 +65,7 @@ def test_what_a_save_left_when_it_was_cut_short_is_no_checkpoint(saves):
     assert save_folder.to_load(resumable).name == "iter_0000002"
     save_folder.end_save(saves, 4)
     with pytest.raises(InputError, match="would overwrite"):
-        save_folder.to_load(resumable)
+        save_folder.to_load(Job.of(vars(resumable)))
     (saves / "iter_0000004/.metadata").unlink()
     assert save_folder.to_load(resumable).name == "iter_0000002"
 

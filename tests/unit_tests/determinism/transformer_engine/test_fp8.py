@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+
 from megatron_det.cpu.engine.extension import MissingKernel, tex
 from megatron_det.cpu.engine.operands import widened
-
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import missing, tex
 from megatron_det.cpu.engine.operands import delivered, widened
 from megatron_det.cpu.engine.packed import spans
-from torch import Tensor
 
 
 def _format(layout: Any) -> str:

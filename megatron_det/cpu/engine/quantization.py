@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from megatron_det.cpu.engine.extension import TORCH_DTYPES, tex
-from megatron_det.cpu.engine.operands import delivered, widened
 from torch import Tensor
 
 from megatron_det.cpu.engine import quantized_tensors
+from megatron_det.cpu.engine.extension import TORCH_DTYPES, tex
+from megatron_det.cpu.engine.operands import delivered, widened
 
 
 @tex.provides

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import tex
 from megatron_det.cpu.engine.operands import delivered, widened
-from torch import Tensor
 
 
 def _own_positions(length: int, cp_size: int, cp_rank: int) -> Tensor:

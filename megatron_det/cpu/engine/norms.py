@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import TORCH_DTYPES, tex
 from megatron_det.cpu.engine.operands import delivered, widened
-from torch import Tensor
 
 
 def _normalised(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from megatron_det.cpu.engine.activations import gelu_curve
 from megatron_det.cpu.engine.extension import TORCH_DTYPES, missing, tex
 from megatron_det.cpu.engine.operands import delivered, widened
-from torch import Tensor
 
 
 def _product(

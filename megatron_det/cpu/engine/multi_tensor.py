@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import tex
 from megatron_det.cpu.engine.operands import widened
-from torch import Tensor
 
 Lists = Sequence[Sequence[Tensor]]
 

@@ -1,10 +1,10 @@
 """Apex's compiled modules, which Megatron imports by these names. No package named `apex` is involved."""
 
-from megatron_det.cpu.engine.extension import Extension
-from megatron_det.cpu.engine.operands import delivered, widened
 from torch import Tensor
 
 from megatron_det.cpu.engine import softmax
+from megatron_det.cpu.engine.extension import Extension
+from megatron_det.cpu.engine.operands import delivered, widened
 
 _wgrad = Extension("fused_weight_gradient_mlp_cuda")
 _plain = Extension("scaled_softmax_cuda")

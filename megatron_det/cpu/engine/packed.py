@@ -7,8 +7,9 @@ are the two halves of its part. Its softmax statistics (`lse`) are [heads, token
 from itertools import pairwise
 
 import torch
-from megatron_det.cpu.engine.extension import tex
 from torch import Tensor
+
+from megatron_det.cpu.engine.extension import tex
 
 
 def spans(cu_seqlens: Tensor, padded: Tensor | None = None) -> list[slice]:

@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import NoReturn
 
-from megatron_det.verify.cases.launcher import Launcher
-
 from megatron_det.checkpoints import save_folder
 from megatron_det.compat import stack
 from megatron_det.compat.cpu import portable_cpu
@@ -19,6 +17,7 @@ from megatron_det.golden.values import Metrics
 from megatron_det.records.metrics import is_measurement
 from megatron_det.records.run import load_run
 from megatron_det.trainer import arguments
+from megatron_det.verify.cases.launcher import Launcher
 
 _LOG_LINES = 25
 

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import multiprocessing.spawn
 import os
 import sys
 import types
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 
 from megatron_det.compat import probes
+from megatron_det.compat.patches import Patches
 from megatron_det.cpu import devices
-
+from megatron_det.cpu.engine import (  # noqa: F401  (they fill `tex`)
     activations,
     apex,
     attention_backends,
@@ -29,9 +29,7 @@ from megatron_det.cpu import devices
     triton_kernels,
 )
 from megatron_det.cpu.engine.extension import tex
-from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
-from megatron_det.cpu.startup import _prepare_spawned_processes
 
 _PACKAGE = "transformer_engine"
 _CALLERS = (_PACKAGE, "megatron.core.extensions")
@@ -71,7 +69,6 @@ def install(patches: Patches) -> None:
     routers = importlib.import_module(f"{_PACKAGE}.pytorch.router")
     patches.set(routers, "_get_moe_aux_loss_workspace", lambda device: None)
     triton_kernels.install(patches)
-    _prepare_spawned_processes(patches)
 
 
 def _import() -> None:
@@ -96,9 +93,3 @@ def _import() -> None:
             raise InputError(
                 f"Transformer Engine cannot be imported: {error}. Install the te-cpu extra, which has what it needs."
             ) from error
-
-
-
-
-
-

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from megatron_det.cpu.engine.extension import TORCH_DTYPES, tex
-from megatron_det.cpu.engine.operands import widened
 from torch import Tensor
 
 from megatron_det.cpu.engine import fp8
+from megatron_det.cpu.engine.extension import TORCH_DTYPES, tex
+from megatron_det.cpu.engine.operands import widened
 from megatron_det.errors import InputError
 
 

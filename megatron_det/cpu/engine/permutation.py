@@ -7,9 +7,10 @@ Nothing else reads a row map. Ours holds each token's row for each expert, or -1
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import Extension, tex
 from megatron_det.cpu.engine.operands import widened
-from torch import Tensor
 
 launchers = Extension("transformer_engine.pytorch.triton.permutation")
 

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron_det.cpu.engine.extension import Extension, missing
-from megatron_det.cpu.engine.operands import widened
 from torch import Tensor
 
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu.engine import rope
+from megatron_det.cpu.engine.extension import Extension, missing
+from megatron_det.cpu.engine.operands import widened
 
 kernels = Extension("megatron.core.fusions.fused_mla_yarn_rope_apply")
 

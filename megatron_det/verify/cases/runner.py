@@ -8,9 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_det.verify.cases.launcher import Launcher
-from megatron_det.verify.cases.training import Plan, Trained, TrainingFailed
-
 from megatron_det.errors import InputError
 from megatron_det.golden import platforms
 from megatron_det.golden.case_file import Case, opted_out_by
@@ -21,6 +18,8 @@ from megatron_det.records.metrics import DIGESTS, is_measurement
 from megatron_det.records.steps import describe_steps
 from megatron_det.runtime import outputs
 from megatron_det.text import printable
+from megatron_det.verify.cases.launcher import Launcher
+from megatron_det.verify.cases.training import Plan, Trained, TrainingFailed
 
 FAILED, REFUSED, NO_GOLDENS, UPDATED, UNCHANGED = "failed", "refused", "no-goldens", "updated", "unchanged"
 

@@ -1,9 +1,10 @@
 """Softmax over the last dimension of scaled and masked attention scores."""
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import tex
 from megatron_det.cpu.engine.operands import delivered, widened
-from torch import Tensor
 
 _MASKED = -10000.0
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron_det.cpu.engine.extension import TORCH_DTYPES, missing
 from torch import Tensor
 
 from megatron_det.cpu.engine import fp8
+from megatron_det.cpu.engine.extension import TORCH_DTYPES, missing
 from megatron_det.errors import InputError
 
 DELAYED, _CURRENT, _BLOCKWISE = "Float8Quantizer", "Float8CurrentScalingQuantizer", "Float8BlockQuantizer"

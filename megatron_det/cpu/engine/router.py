@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import missing, tex
 from megatron_det.cpu.engine.operands import widened
-from torch import Tensor
 
 
 @tex.provides

@@ -6,10 +6,9 @@ import os
 import types
 from typing import Any
 
-from megatron_det.cpu.engine.extension import DType, MissingKernel, NVTE_Fused_Attn_Backend, tex
-
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu.engine import attention
+from megatron_det.cpu.engine.extension import DType, MissingKernel, NVTE_Fused_Attn_Backend, tex
 
 _PACKAGE = "transformer_engine.pytorch.attention.dot_product_attention"
 

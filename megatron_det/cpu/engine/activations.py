@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from megatron_det.cpu.engine.extension import tex
 from megatron_det.cpu.engine.operands import delivered, widened
-from torch import Tensor
 
 # Gives the value and the slope at each element.
 Curve = Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -1,0 +1,43 @@
+"""What layout invariance asks of a job's settings, before any model is built. Nothing here imports torch."""
+
+from megatron_det.errors import DeterminismError
+from megatron_det.invariance import batches, reference
+from megatron_det.rules.job import Job
+
+
+def check_given(job: Job) -> None:
+    """Refuse a batch that the ranks cannot share, before the trainer's own validation says less about it."""
+    if not job.global_batch_size:
+        raise DeterminismError(
+            "Megatron's default batch size depends on the number of ranks. Pass --global-batch-size."
+        )
+    model_size = job.tensor_model_parallel_size * job.pipeline_model_parallel_size * job.context_parallel_size
+    if (
+        job.micro_batch_size
+        and job.global_batch_size % job.micro_batch_size == job.world_size % model_size == 0
+    ):
+        batches.check_data_parallel_size(job.world_size // model_size, job.microbatches, multiple=1)
+
+
+def settle(job: Job, given: Job) -> dict[str, object]:
+    """Refuse what `LayoutInvariance` would. Returns our settings, with the sizes that `current` stands for.
+
+    `given` has the settings before the trainer derived any. At TP=1 it switches sequence parallelism off.
+    """
+    grid = batches.DEFAULT_GRID if job.gradient_grid is None else job.gradient_grid
+    batches.check_grid(grid)
+    if not (job.global_batch_size and job.data_parallel_size):
+        return {"gradient_grid": grid}
+    launch, size = reference.Launch.of(job), job.data_parallel_size
+    layout = reference.ReferenceLayout.for_launch(job.reference_layout, launch)
+    layout.check_model(job.config, launch, etp_is_fixed=bool(given.expert_tensor_parallel_size))
+    if job.virtual_pipeline_model_parallel_size:
+        stages = job.pipeline_model_parallel_size
+        batches.check_data_parallel_size(size, job.microbatches, multiple=stages, reference=layout)
+    if (layout.dp or size) % size and job.iterations_to_skip:
+        raise DeterminismError(
+            "--iterations-to-skip skips the same number of microbatches on each rank, and here they have unequal "
+            f"numbers. Use a data-parallel size that divides {layout.dp}."
+        )
+    split = {"reference_sequence_parallel": given.sequence_parallel} if (layout.tp or 1) > 1 else {}
+    return {"gradient_grid": grid, "reference_layout": str(layout) or None, **split}

@@ -1,0 +1,99 @@
+"""From our flags and a trainer's settings to the job that will run. Nothing here imports torch."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from megatron_det import determinism
+from megatron_det.checkpoints import metadata_file
+from megatron_det.compat import stack
+from megatron_det.errors import InputError
+from megatron_det.guarantee import Guarantee
+from megatron_det.invariance import jobs
+from megatron_det.records.arguments import is_incidental
+from megatron_det.rules import fields
+from megatron_det.rules.job import Job
+from megatron_det.runtime import interruption, outputs
+from megatron_det.runtime.flags import split_flags
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """How to read a trainer's settings as they are now, and to change some, under the names of `Job`."""
+
+    read: Callable[[], dict[str, Any]]
+    write: Callable[[Mapping[str, Any]], None]
+    parser_defaults: Callable[[], Mapping[str, Any]] = dict
+    """Those of Megatron's own arguments, if the settings came from its parser."""
+    seeds_each_step: bool = False
+    """Whether it does so itself, and loads a rank's share of a batch however unequal the shares are."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Configured:
+    source: Source
+    ours: Mapping[str, Any]
+    """Our flags, with what the trainer's settings and the checkpoint have added."""
+    given: Job
+    """Before the trainer derived anything."""
+
+    @property
+    def own_names(self) -> list[str]:
+        """The settings to which neither we nor Megatron have given a meaning."""
+        return [
+            name
+            for name in self.given.settings.keys() - fields.KNOWN - self.ours.keys()
+            if not is_incidental(name)
+        ]
+
+    def job(self) -> Job:
+        """A script may have changed its settings since, and set a path that this launch must not write to."""
+        return Job.of(_change(self.source, outputs.redirect) | dict(self.ours))
+
+
+def asked_for(flags: argparse.Namespace, *trainers: Mapping[str, Any]) -> dict[str, Any]:
+    """Our flags, with what the trainer's own settings or defaults ask for on top."""
+    ours = {name: getattr(flags, name) for name in vars(split_flags([])[0])}
+    for name in metadata_file.OURS:
+        ours[name] = next((each[name] for each in (ours, *trainers) if each.get(name) is not None), None)
+    guarantee = max(Guarantee.of(argparse.Namespace(**each)) for each in (ours, *trainers))
+    return ours | vars(guarantee.as_args())
+
+
+def configure(
+    flags: argparse.Namespace, source: Source, validate: Callable[[], T], defaults: Mapping[str, Any]
+) -> tuple[T, Configured]:
+    """`validate` is the trainer's own validation, in which it fills in the script's `defaults`."""
+    settings = source.read()
+    ours = asked_for(flags, settings, defaults)
+    given = Job.of({"world_size": int(os.environ.get("WORLD_SIZE", "1"))} | settings | ours)
+    if settings.get("transformer_impl") == "transformer_engine":
+        stack.refuse_a_hidden_engine()
+    if given.guarantee:  # before validation derives values that the user never set
+        determinism.warn_of_unknown_arguments(given.config, source.parser_defaults())
+    is_invariant = given.guarantee == Guarantee.LAYOUT
+    if is_invariant and not source.seeds_each_step:
+        jobs.check_given(given)
+        source.write({"dist_ckpt_optim_fully_reshardable": True})  # the one form that any layout can load
+    # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
+    source.write({"deterministic_mode": False})
+    result = validate()
+    _change(source, interruption.apply)
+    job = Configured(source, ours, given).job()
+    if job.settings.get("async_save") and not stack.gpu_in_use():
+        raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
+    if is_invariant:
+        ours |= jobs.settle(job.changed(metadata_file.to_adopt(job)), given)
+    source.write(ours)
+    return result, Configured(source, ours, given)
+
+
+def _change(source: Source, change: Callable[[argparse.Namespace], None]) -> dict[str, Any]:
+    before = source.read()
+    change(after := argparse.Namespace(**before))
+    source.write({name: value for name, value in vars(after).items() if value is not before.get(name)})
+    return vars(after)
