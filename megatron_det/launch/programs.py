@@ -16,8 +16,7 @@ from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import gloo_threads
-from megatron_det.compat.torch import jitter
+from megatron_det.compat.torch import gloo_threads, jitter
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import interpreter, launcher, local_ranks, processes
 from megatron_det.runtime import placement

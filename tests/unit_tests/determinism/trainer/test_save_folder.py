@@ -62,12 +62,12 @@ def test_what_a_save_left_when_it_was_cut_short_is_no_checkpoint(saves):
     resumable = arguments("--save ck --load ck --run-dir ck")
     (saves / TRACKER).write_text("2")
     save_folder.begin_save(saves, 4)
-    assert save_folder.to_load(resumable).name == "iter_0000002"
+    assert save_folder.to_load(Job.of(vars(resumable))).name == "iter_0000002"
     save_folder.end_save(saves, 4)
     with pytest.raises(InputError, match="would overwrite"):
         save_folder.to_load(Job.of(vars(resumable)))
     (saves / "iter_0000004/.metadata").unlink()
-    assert save_folder.to_load(resumable).name == "iter_0000002"
+    assert save_folder.to_load(Job.of(vars(resumable))).name == "iter_0000002"
 
 
 HOLDER = """
