@@ -46,16 +46,13 @@ class Claims(contextlib.ExitStack):
         if not on_rank_zero(lambda: self._begin(job, start, step, root, flag), what):
             yield False
             return
-        is_whole = False
         try:
             with failed_saves.as_os_errors():
                 yield True
-            is_whole = True
         except OSError as error:
             raise InputError(failure(what, error)) from None
-        finally:
-            if dist.get_rank() == 0 and (is_whole or not save_folder.step_folder(root, step).exists()):
-                save_folder.end_save(root, step)
+        if dist.get_rank() == 0:
+            save_folder.end_save(root, step)
 
     def _for_each_root(self, job: Job, work: Callable[[str, str], None]) -> None:
         if job.save and not job.skip_train:

@@ -28,13 +28,13 @@ SAMPLED = 1024
 _MOST_SAMPLES = 20_000
 
 _TORCH, _OURS = os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[1]) + os.sep
-_PLUMBING = (_TORCH, f"{_OURS}trace/", f"{_OURS}compat/torch/", f"{_OURS}compat/cpu/devices.py")
+_PLUMBING = (_TORCH, f"{_OURS}trace/", f"{_OURS}compat/torch/", f"{_OURS}cpu/devices.py")
 # Our own digests, and code that works on buffers while they are in transit.
 _UNSEEN = (
     f"{_OURS}trace/log.py",
     f"{_OURS}trace/stored_objects.py",
     f"{_OURS}compat/megatron/random_state.py",
-    f"{_OURS}compat/megatron/rng_checksums.py",
+    f"{_OURS}trace/rng_checksums.py",
     f"{_OURS}collectives/",
     f"{_TORCH}distributed/fsdp/",
 )

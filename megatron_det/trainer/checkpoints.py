@@ -98,6 +98,8 @@ def save(trainer: Trainer, seal: Callable[..., None]) -> None:
     except InputError:
         if dist.get_rank() == 0:
             shutil.rmtree(draft, ignore_errors=True)
+            if not final.exists():
+                save_folder.end_save(root, trainer.iteration)
         dist.barrier()  # the first rank to end may end them all
         raise
 
