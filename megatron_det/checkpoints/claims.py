@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch.distributed as dist
-
 from megatron_det.checkpoints import failed_saves, save_folder
 from megatron_det.checkpoints.every_rank import failure, on_rank_zero
 from megatron_det.errors import InputError
@@ -51,8 +49,7 @@ class Claims(contextlib.ExitStack):
                 yield True
         except OSError as error:
             raise InputError(failure(what, error)) from None
-        if dist.get_rank() == 0:
-            save_folder.end_save(root, step)
+        on_rank_zero(lambda: save_folder.end_save(root, step), what)
 
     def _for_each_root(self, job: Job, work: Callable[[str, str], None]) -> None:
         if job.save and not job.skip_train:
