@@ -12,15 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from megatron_det.collectives import schedule
-from megatron_det.collectives.settings import Settings
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
 from megatron_det.kernels import manifest, records
-from megatron_det.kernels.entry import Entry
 from megatron_det.kernels.entry import Status as KernelStatus
-from megatron_det.kernels.families import FAMILIES
 from megatron_det.rules.features import FEATURES, Status
-from megatron_det.rules.traps import TRAPS
 from megatron_det.rules.variables import OBSERVED, RULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -42,55 +38,33 @@ def sentence_case(text: str) -> str:
 
 
 def features() -> str:
+    """Features that have the same statuses share a row."""
+    alike: dict[tuple[Status, ...], list[str]] = {}
+    for row in sorted(FEATURES, key=lambda row: [list(Status).index(status) for status in row.statuses]):
+        alike.setdefault(row.statuses, []).append(row.name)
     return table(
-        ["Feature", *(f"`{level.flag}`" for level in Guarantee if level)],
+        ["Features", *(f"`{level.flag}`" for level in Guarantee if level)],
         (
-            [sentence_case(row.name), *(f"**{s}**" if s is Status.REFUSED else s for s in row.statuses)]
-            for row in FEATURES
+            [sentence_case("; ".join(names)), *(f"**{s}**" if s is Status.REFUSED else s for s in statuses)]
+            for statuses, names in alike.items()
         ),
     )
 
 
 def refusals() -> str:
-    return table(
-        ["Feature", "Recognised by", "Why", "Fix"],
-        (
-            [sentence_case(row.name), code(row.when.names), row.reason, flags_as_code(row.fix)]
-            for row in FEATURES
-            if Status.REFUSED in row.statuses
-        ),
-    )
-
-
-def traps() -> str:
-    return table(
-        ["Setting", "Recognised by", "Why", "Fix"],
-        (
-            [
-                sentence_case(row.name),
-                code(row.when.names),
-                row.reason,
-                flags_as_code(row.fix),
-            ]
-            for row in TRAPS
-        ),
-    )
-
-
-def flags_as_code(text: str) -> str:
-    return re.sub(r"--[\w-]+", r"`\g<0>`", text)
+    refused = (row for row in FEATURES if Status.REFUSED in row.statuses)
+    return table(["Feature", "Why"], ([sentence_case(row.name), row.reason] for row in refused))
 
 
 def variables() -> str:
     return table(
-        ["Variable", "Accepted", "Default", "Why", "Too late for the default once"],
+        ["Variable", "Accepted", "Default", "Why"],
         (
             [
                 code([rule.name]),
                 rule.accepts,
                 f"`{rule.default}` {rule.default_note}".strip() if rule.default else "",
                 rule.reason,
-                rule.deadline.event if rule.deadline else "",
             ]
             for rule in RULES
         ),
@@ -98,40 +72,13 @@ def variables() -> str:
 
 
 def kernel_counts() -> str:
-    def row(name: str, entries: Iterable[Entry]) -> list[str]:
-        statuses = [manifest.status(entry) for entry in entries]
-        return [name, *(str(statuses.count(status)) for status in KernelStatus), str(len(statuses))]
-
-    rows = [row(f"[{family.name}](#{family.name})", family.entries.values()) for family in FAMILIES]
-    return table(
-        ["Family", *map(sentence_case, KernelStatus), "All"], [*rows, row("All", manifest.entries())]
-    )
+    statuses = [manifest.status(entry) for entry in manifest.entries()]
+    return table(["Status", "Kernels"], ([status, str(statuses.count(status))] for status in KernelStatus))
 
 
 def gpu_runs() -> str:
     rows = [[*map(str, run["platform"].values()), str(len(run["passed"]))] for run in records.gpu_runs()]
     return table(["Device", "torch", "Triton", "megatron-core", "Cases passed"], rows) if rows else "None."
-
-
-def kernel_catalog() -> str:
-    """Kernels of one file that are alike in every other column share a row."""
-    sections = []
-    for family in FAMILIES:
-        alike: dict[tuple[str, ...], list[str]] = {}
-        for entry in sorted(family.entries.values(), key=lambda entry: entry.source):
-            releases = manifest.releases_of(entry)
-            only = f"Only in {', '.join(releases)}." if 0 < len(releases) < len(records.releases()) else ""
-            columns = (
-                code([entry.source.removeprefix("megatron/core/")]),
-                manifest.status(entry),
-                entry.needs if entry.cases else "",
-                f"{manifest.remark(entry)} {only}".strip(),
-            )
-            alike.setdefault(columns, []).append(entry.name)
-        rows = ([source, code(names), *rest] for (source, *rest), names in alike.items())
-        header = ["Source", "Kernels", "Status", "Its cases need", "Remark"]
-        sections.append(f"## {family.name}\n\n{family.summary}\n\n{table(header, rows)}")
-    return "\n\n".join(sections)
 
 
 def sum_costs() -> str:
@@ -145,21 +92,13 @@ def sum_costs() -> str:
         count, nodes = max(40_000_000, 1_000_000 * ranks), [rank // 8 for rank in range(ranks)]
         radices, share = schedule.radices_for(nodes), count // ranks
         sent = schedule.bytes_sent(0, radices, count, 4, 4, gather=True)
-        widths = schedule.rounds_for(radices, share, 4, 4, Settings().scratch_bytes).widths
-        shards = [math.prod(radices[index + 1 :]) for index in range(len(radices))]
         ring = 2 * (ranks - 1) * share * 4
         return {
             "Bucket": size(4 * count),
             "Ranks at each level": ", ".join(map(str, radices)),
             "Peers of a rank (a ring has 2)": str(len(sent)),
-            "Message at each level": ", ".join(size(4 * n * w) for n, w in zip(shards, widths, strict=True)),
-            "Message at each level, gathering back": ", ".join(size(4 * n * share) for n in shards),
-            "A ring's shard, which NCCL cuts further": size(4 * share),
-            "Bytes from a rank": size(sum(sent.values())),
-            "Bytes from a rank, ring": size(ring),
             "Bytes out of a node": size(8 * sum(n for peer, n in sent.items() if nodes[peer])),
             "Bytes out of a node, ring": size(ring),
-            "Bytes out of a node, one level": size(8 * 2 * (ranks - 8) * share * 4),
         }
 
     columns = {f"{ranks:,} ranks": column(ranks) for ranks in (16, 512, 4096)}
@@ -170,12 +109,10 @@ def sum_costs() -> str:
 BLOCKS: dict[str, Callable[[], str]] = {
     "features": features,
     "refusals": refusals,
-    "traps": traps,
     "variables": variables,
     "kernel-counts": kernel_counts,
     "gpu-runs": gpu_runs,
     "sum-costs": sum_costs,
-    "kernel-catalog": kernel_catalog,
     "observed-variables": lambda: textwrap.fill(code(OBSERVED) + ".", 110),
 }
 

@@ -14,14 +14,14 @@ HOLDS, DIFFERS, UNUSABLE = 0, 1, 2
 
 _COMMANDS = {
     "pretrain": "train a GPT with the built-in trainer",
-    "run": "run your own pretrain script, with our flags added to its own",
+    "run": "run your own training script, with our flags added to its own",
     "check": "say what each guarantee makes of a job, without starting it",
     "verify": "launch a run twice, independently, and compare every bit",
     "diff": "show the first place where two runs differ",
-    "replay": "run a captured module call again, many times",
+    "replay": "reproduce a module call that --capture saved",
     "golden": "record golden values, or compare a run with them",
     "test": "run functional cases against their golden values",
-    "kernels": "list, check and replay the kernels of the manifest",
+    "kernels": "list, check and repeat the kernels of the manifest",
     "doctor": "check every rule against this machine",
     "bench": "measure the cost of determinism",
 }
@@ -32,7 +32,8 @@ def _usage() -> str:
     return (
         "usage: megatron-det COMMAND [--help] ...\n\n"
         f"Bit-exact Megatron training, and the tools to prove it.\n\n{commands}\n\n"
-        "Exit status: 0 holds, 1 differs or violates, 2 unusable input or refused configuration."
+        "Exit status: 0 holds, 1 differs or violates, 2 unusable input or refused configuration.\n\n"
+        "Example:\n  megatron-det verify --deterministic-mode --train-iters 2"
     )
 
 

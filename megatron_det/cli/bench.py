@@ -12,7 +12,10 @@ _SUBJECTS = {
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="megatron-det bench", description="Measure the cost of determinism."
+        prog="megatron-det bench",
+        description="Measure the cost of determinism.",
+        epilog="Example:\n  megatron-det bench collectives --nproc 2 --sizes 1KiB,1MiB --samples 3",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     subjects = parser.add_subparsers(dest="subject", required=True, metavar="SUBJECT")
     for name, summary in _SUBJECTS.items():

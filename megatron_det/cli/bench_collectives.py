@@ -31,6 +31,8 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-det bench collectives",
         description="Time native, gather-and-fold and fixed-order sums, interleaved in one run.",
+        epilog="Example:\n  megatron-det bench collectives --nproc 2 --sizes 1KiB,1MiB --samples 3",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add(

@@ -18,6 +18,34 @@ from megatron_det.text import count_of
 
 _LONGEST_NAME = 80
 
+_DESCRIPTION = """\
+Time a training step in default mode and under each named guarantee (all three if none is named),
+interleaved. --reference-layout names one more. The flags of `megatron-det pretrain` override the
+recipe."""
+
+_EPILOG = """\
+Recipes:
+  dense        4 layers of width 256 in fp32; on a GPU, of width 2048 in bf16
+  moe          the same, with 8 experts, top 2
+  tiny-layers  32 layers of width 16, which shows the host's time
+A rank's step has 2 microbatches, or 32 on a GPU.
+
+The report:
+  default, step  the median time of a step, on the slowest rank
+  ratio          the median of each round's ratio to default mode, which the gate looks at
+  interval       where the true median lies, by the sign test; with the limit inside, raise --rounds
+  extra B/param  tensor memory beyond default mode's, for each parameter of a rank, between steps
+  scratch        what the fixed-order collectives keep on the host besides
+
+The leaderboard has rank 0's ranges (with all inside them), operators and GPU kernels, each at its
+lowest time over the profiled steps. More calls than default mode's are added work. Equal calls of a
+large operator are usually noise.
+
+Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.
+
+Example:
+  megatron-det bench step --recipe tiny-layers --num-layers 2 --deterministic-mode --profile-rounds 0"""
+
 
 def _ratio(text: str) -> float:
     try:
@@ -32,10 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-det bench step",
         usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [FLAGS OF PRETRAIN]",
-        description="Time a training step in default mode and under each named guarantee (all three if none "
-        "is named), interleaved. --reference-layout names one more. "
-        "The flags of `megatron-det pretrain` override the recipe.",
-        epilog="Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add_nproc(parser)

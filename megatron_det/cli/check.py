@@ -20,15 +20,33 @@ from megatron_det.text import count_of, printable
 
 FORMAT_VERSION = 1
 
+_DESCRIPTION = """\
+Say what each guarantee makes of a job, and what to change, without a GPU and without starting it. A
+CASE is a YAML file with MODEL_ARGS, or a folder of cases. FLAGS are the script's and ours. Without
+a script they are the built-in trainer's if it has them all, and otherwise Megatron's."""
+
+_EPILOG = """\
+FLAGS are added to each case, and its ENV_VARS go over this shell's. A ${VAR} that is not set stays
+as a placeholder. A case has --nproc ranks, or else GPUS_PER_NODE, or else 8 if its layout fits.
+MODEL_ARGS_2 is not judged, and a case that does not pretrain is skipped.
+
+A job is at best undecided if the parser lacks one of its flags, if Megatron's validation stops,
+with --use-checkpoint-args, or on a megatron-core without megatron.training. It is judged for a GPU
+unless it has --portable-cpu.
+
+The exit status is 2 if the guarantee that the flags ask for is not accepted.
+
+Example:
+  megatron-det check --nproc 8 --tensor-model-parallel-size 2 --reference-layout current"""
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-det check",
         usage="%(prog)s [--nproc N] [--json] [SCRIPT] [CASE...] FLAGS",
-        description="Say what each guarantee makes of a job, and what to change, without a GPU and without "
-        "starting it. A CASE is a YAML file with MODEL_ARGS, or a folder of cases. FLAGS are the script's and ours. "
-        "Without a script they are the built-in trainer's if it has them all, and otherwise Megatron's.",
-        epilog="The exit status is 2 if the guarantee that the flags ask for is not accepted.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(

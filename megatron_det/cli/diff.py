@@ -12,13 +12,25 @@ from megatron_det.report import write_report
 from megatron_det.runtime import outputs
 from megatron_det.trace import compare_with_traces
 
+_DESCRIPTION = """\
+Compare two run records bit for bit, and show the first step and metric that differ. If both were
+traced, also show the rank and module where the difference began."""
+
+_EPILOG = """\
+Exit status: 0 identical, 1 they differ or a record is not whole, 2 unusable input.
+
+Example:
+  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/a
+  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/b
+  megatron-det diff runs/a runs/b --html report.html"""
+
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-det diff",
-        description="Compare two run records bit for bit, and show the first step and metric that differ. "
-        "If both were traced, also show the rank and module where the difference began.",
-        epilog="Exit status: 0 identical, 1 they differ or a record is not whole, 2 unusable input.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("a", metavar="A", help="a run's --run-dir")
     parser.add_argument("b", metavar="B", help="the other run's")

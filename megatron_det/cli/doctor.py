@@ -18,12 +18,23 @@ from megatron_det.rules.report import Report, Verdict
 
 _TITLES = {"transformer_engine": "Transformer Engine", "apex": "Apex", "triton": "Triton", "nccl": "NCCL"}
 
+_DESCRIPTION = """\
+Check every rule against this machine. On several ranks, also compare their settings and check the
+summation order of the fixed-order backend."""
+
+_EPILOG = """\
+Exit status: 0 the guarantee can run here, 1 it would be refused.
+
+Example:
+  megatron-det doctor --deterministic-collectives"""
+
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-det doctor",
-        description="Check every rule against this machine. On several ranks, also compare their settings "
-        "and check the summation order of the fixed-order backend.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

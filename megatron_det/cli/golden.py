@@ -14,20 +14,40 @@ from megatron_det.records.steps import describe_steps
 from megatron_det.runtime import outputs
 from megatron_det.text import printable
 
+_RECORD = """\
+Example:
+  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/a
+  megatron-det golden record runs/a -o golden.json"""
+
+_COMPARE = """\
+Exit status: 0 they match, 1 they differ, 2 unusable input.
+
+Example:
+  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/a
+  megatron-det golden record runs/a -o golden.json
+  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/b
+  megatron-det golden compare golden.json runs/b"""
+
 
 def _parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="megatron-det golden",
         description="Golden values, in Megatron-LM's JSON format.",
-        epilog="Exit status: 0 they match, 1 they differ, 2 unusable input.",
+        epilog=_COMPARE,
+        formatter_class=raw,
     )
     actions = parser.add_subparsers(dest="action", required=True)
     text = "write every step of a run at full precision"
-    record = actions.add_parser("record", help=text, description=f"{text.capitalize()}.")
+    record = actions.add_parser(
+        "record", help=text, description=f"{text.capitalize()}.", epilog=_RECORD, formatter_class=raw
+    )
     record.add_argument("run", metavar="RUN", help="a run's --run-dir or --tensorboard-dir")
     record.add_argument("-o", "--output", required=True, metavar="FILE", help="the golden file to write")
     text = "show the first step at which each metric leaves its golden values"
-    compare = actions.add_parser("compare", help=text, description=f"{text.capitalize()}.")
+    compare = actions.add_parser(
+        "compare", help=text, description=f"{text.capitalize()}.", epilog=_COMPARE, formatter_class=raw
+    )
     compare.add_argument("golden", metavar="GOLDEN", help="a golden file")
     compare.add_argument(
         "actual", metavar="ACTUAL", help="a run folder, a TensorBoard folder or a golden file"

@@ -1,4 +1,4 @@
-"""`megatron-det replay`: run a captured call again, many times."""
+"""`megatron-det replay`: reproduce a captured call, many times."""
 
 import argparse
 import contextlib
@@ -17,13 +17,25 @@ from megatron_det.errors import InputError
 from megatron_det.runtime.flags import number
 from megatron_det.text import printable
 
+_DESCRIPTION = """\
+Reproduce the calls that --capture saved, in this process, and say whether they repeat and whether
+they match the captured output. To replay a whole job on fewer ranks, use `megatron-det run` with
+--reference-layout."""
+
+_EPILOG = """\
+Exit status: 0 both hold, 1 either does not, 2 the file is unusable or the module cannot be rebuilt.
+
+Example:
+  megatron-det pretrain --deterministic-mode --train-iters 2 --capture 2:decoder.layers.1.mlp --run-dir runs/c
+  megatron-det replay runs/c/captures/step-2-rank-0.pt"""
+
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-det replay",
-        description="Run the calls that --capture saved again, in this process, and say whether they repeat "
-        "and whether they match the captured output.",
-        epilog="Exit status: 0 both hold, 1 either does not, 2 the file is unusable or the module cannot be rebuilt.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("file", metavar="FILE", help="a file in a run's captures folder")

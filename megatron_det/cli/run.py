@@ -6,12 +6,22 @@ from collections.abc import Sequence
 from megatron_det.launch import run
 from megatron_det.runtime.flags import add_nproc, add_record_args
 
+_DESCRIPTION = """\
+Run an unmodified script, on megatron.training, Megatron-Bridge or plain PyTorch. Our flags go among
+its own."""
+
+_EPILOG = """\
+Example, in a clone of megatron_det:
+  megatron-det run --nproc 2 examples/unmodified.py --deterministic-collectives --run-dir runs/ddp"""
+
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-det run",
         usage="%(prog)s [--nproc N] [-m] SCRIPT ARGS",
-        description="Run an unmodified script, on megatron.training or on plain PyTorch. Our flags go among its own.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add_nproc(parser)

@@ -15,13 +15,23 @@ from megatron_det.records.run import FORMAT_VERSION
 from megatron_det.runtime.flags import count
 from megatron_det.verify.cases.runner import FAILED, REFUSED, Outcome, Runner
 
+_DESCRIPTION = """\
+Run functional cases, written as Megatron-LM's model_config.yaml, against their golden values.
+Without a GPU, they run under the portable CPU profile."""
+
+_EPILOG = """\
+Exit status: 0 all passed, 1 one failed, 2 none failed but one was unusable.
+
+Example, in a clone of megatron_det:
+  megatron-det test tests/functional_tests/test_cases/dense_fp32"""
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-det test",
-        description="Run functional cases, written as Megatron-LM's model_config.yaml, against their golden "
-        "values. Without a GPU, they run under the portable CPU profile.",
-        epilog="Exit status: 0 all passed, 1 one failed, 2 none failed but one was unusable.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument

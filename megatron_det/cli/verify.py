@@ -18,6 +18,20 @@ from megatron_det.runtime.flags import add_nproc, count, split_flags
 from megatron_det.text import printable
 from megatron_det.verify import launches, layouts, resume_at
 
+_DESCRIPTION = """\
+Launch a run twice from scratch, the second time with perturbed timing, and compare every bit. If
+they differ, launch both again with a trace, and show the origin. FLAGS are the script's and ours,
+or without a script those of `megatron-det pretrain`. COMMAND is any that blocks until its job ends.
+It finds its folder in MEGATRON_DET_RUN_DIR."""
+
+_EPILOG = """\
+It keeps no --save: the outputs of Megatron and Megatron-Bridge go to verify's own folder. A Python
+process of a launch is stopped before it changes or removes an older file. The launches print to
+standard error, and the verdict to standard output.
+
+Example:
+  megatron-det verify --deterministic-mode --train-iters 2"""
+
 
 def _layouts(text: str) -> list[layouts.Layout]:
     try:
@@ -31,13 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="megatron-det verify",
         usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS\n"
         "       %(prog)s [--resume-at STEP] -- COMMAND...",
-        description="Launch a run twice from scratch, the second time with perturbed timing, and compare every "
-        "bit. If they differ, launch both again with a trace, and show the origin. "
-        "FLAGS are the script's and ours, or without a script those of `megatron-det pretrain`. "
-        "COMMAND is any that blocks until its job ends. It finds its folder in MEGATRON_DET_RUN_DIR.",
-        epilog="It keeps no --save: the outputs of Megatron and Megatron-Bridge go to verify's own folder. "
-        "A Python process of a launch is stopped before it changes or removes an older file. "
-        "The launches print to standard error, and the verdict to standard output.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add_nproc(parser)

@@ -1,4 +1,4 @@
-"""Reading and writing golden values in Megatron-LM's JSON format. docs/ci.md has the format."""
+"""Reading and writing golden values in Megatron-LM's JSON format. docs/formats.md has the format."""
 
 import dataclasses
 import io

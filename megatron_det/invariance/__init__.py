@@ -1,1 +1,1 @@
-"""The same bits on any data- and pipeline-parallel layout. docs/layout-invariance.md explains how."""
+"""The same bits on any data- and pipeline-parallel layout. docs/design.md explains how."""

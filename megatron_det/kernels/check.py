@@ -97,7 +97,9 @@ def check_release(report: Report, version: str, kernels: Sequence[Kernel], entri
         for kernel in kernels:
             key = kernel.source, kernel.name
             if known[version].get(key, kernel.digest) != kernel.digest:
-                fix = "Replay its cases, then record the release again; or reinstall it."
+                fix = (
+                    "Repeat its cases with `kernels replay`, then record the release again; or reinstall it."
+                )
                 report.fail(Problem.CHANGED, kernel, f"It is not as in megatron-core {version}. {fix}")
         return
     nearest = max(known, key=lambda release: len(known[release].keys() & found.keys()))
@@ -215,7 +217,7 @@ def _report_old_gpu_runs(report: Report, kernels: Sequence[Kernel], entries: Seq
     for entry in entries:
         replayed = {run["passed"][case.id] for run in manifest.gpu_runs_of(entry) for case in entry.cases}
         if replayed and now.get((entry.source, entry.name)) not in replayed:
-            report.notes.append(f"{entry.id} has changed since it was replayed on a GPU.")
+            report.notes.append(f"{entry.id} has changed since its cases were repeated on a GPU.")
 
 
 def _find_misfits(report: Report, entries: Sequence[Entry], present: set[Key]) -> None:

@@ -61,7 +61,9 @@ def record_gpu_run(report: Mapping[str, Any]) -> tuple[int, int]:
     """Merge a report of `kernels replay --json`. Returns how many cases passed, and how many lost their pass."""
     try:
         if report["format_version"] != FORMAT_VERSION:
-            raise InputError(f"The report has format {report['format_version']}. Replay with this version.")
+            raise InputError(
+                f"The report has format {report['format_version']}. Run `kernels replay` with this version."
+            )
         if report["mode"] != Mode.GPU:
             raise InputError(f"The report's mode is {report['mode']}, which proves nothing about a GPU.")
         platform = {key: report["platform"][key] for key in ("device", "torch", "triton", "megatron-core")}

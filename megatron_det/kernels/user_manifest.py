@@ -1,4 +1,4 @@
-"""A user's own manifest: a TOML file, so that reading it runs nothing. docs/kernels.md has the format."""
+"""A user's own manifest: a TOML file, so that reading it runs nothing. docs/ci.md has the format."""
 
 import difflib
 import os

@@ -1,4 +1,4 @@
-"""A 64-bit digest of a tensor's bits, the same on every device. docs/run-record.md defines it.
+"""A 64-bit digest of a tensor's bits, the same on every device. docs/formats.md defines it.
 
 The digest is the sum of each word times an odd key for its position, modulo 2**64. Integer sums have no
 order, so the digests of a tensor's pieces add up to the digest of the whole, wherever it is cut.

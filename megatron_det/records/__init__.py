@@ -1,1 +1,1 @@
-"""Run records: writing, reading and comparing them. docs/run-record.md has the format."""
+"""Run records: writing, reading and comparing them. docs/formats.md has the format."""

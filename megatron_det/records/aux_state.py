@@ -1,4 +1,4 @@
-"""The digest of the rest of what decides the next step. docs/run-record.md defines it."""
+"""The digest of the rest of what decides the next step. docs/formats.md defines it."""
 
 import io
 import numbers

@@ -1,4 +1,4 @@
-"""Reading a run record. docs/run-record.md has the format."""
+"""Reading a run record. docs/formats.md has the format."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""The digest of a whole job's parameters and optimizer state. docs/run-record.md defines it."""
+"""The digest of a whole job's parameters and optimizer state. docs/formats.md defines it."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""The table of Megatron's features by guarantees. It drives the check and docs/guarantees.md."""
+"""The table of Megatron's features by guarantees. It drives the check and docs/tables.md."""
 
 import enum
 from collections.abc import Sequence
@@ -165,7 +165,7 @@ FEATURES = (
     Feature("CUDA graphs",
             other_than("cuda_graph_impl", "none")
             | on("enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph"),
-            (_U, _R, _R), "A replay skips the Python code that orders sums and seeds dropout.",
+            (_U, _R, _R), "A graph skips the Python code that orders sums and seeds dropout.",
             "Pass --cuda-graph-impl none, and remove the other CUDA graph flags."),
     Feature("the flex MoE dispatcher (DeepEP, HybridEP, NCCL EP)",
             one_of("moe_token_dispatcher_type", "flex") | on("moe_enable_deepep"), (_U, _R, _R),

@@ -104,7 +104,11 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     add("--trace-ranks", type=_rank_list, metavar="LIST", help="trace only these ranks, as in 0,4-7")
     target: dict[str, Any] = {"type": _target, "metavar": "STEP:MODULE"}
     add("--trace-operators", **target, help="also trace each operator inside that module, at that step")
-    add("--capture", **target, help="save that module's calls at that step, for replay")
+    add(
+        "--capture",
+        **target,
+        help="save that module's calls at that step, for `megatron-det replay` to reproduce",
+    )
     add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
 
 

@@ -1,4 +1,4 @@
-"""Saving one module's calls at one step, for `--capture`, and reading them. docs/operators.md has the format."""
+"""Saving one module's calls at one step, for `--capture`, and reading them. docs/formats.md has the format."""
 
 import functools
 import os

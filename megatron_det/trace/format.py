@@ -1,4 +1,4 @@
-"""The trace's stored format, and its writer. docs/debugging.md defines it."""
+"""The trace's stored format, and its writer. docs/formats.md defines it."""
 
 import contextlib
 import enum

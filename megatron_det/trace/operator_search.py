@@ -1,4 +1,4 @@
-"""Finding the operator at fault in two runs' files from `--trace-operators`. docs/debugging.md defines them."""
+"""Finding the operator at fault in two runs' files from `--trace-operators`. docs/formats.md defines them."""
 
 import base64
 import dataclasses
@@ -139,7 +139,7 @@ def _named(origin: Origin, name: str, event: Event, summary: str, apart: Any = N
     evidence += [f"In the manifest: {k['id']}, {k['status']}. {k['remark']}".strip() for k in kernels]
     evidence += ["The manifest has no entry for it."] * (not kernels)
     evidence += [line for line in origin.evidence if not line.startswith("In the manifest")]
-    advice = f"To run the call again by itself, rerun with --capture {shlex.quote(str(origin.target))}, then `replay`."
+    advice = f"To reproduce the call by itself, rerun with --capture {shlex.quote(str(origin.target))}, then `replay`."
     return dataclasses.replace(
         origin,
         operator=name,

@@ -25,7 +25,7 @@ _ADVICE = {
     "data": "Check the sampler's seed, the data loader's workers, and the sample count that a checkpoint restores.",
     "weights": "Check the seed of initialisation, and that both runs load the same checkpoint, with its optimizer.",
     "random": "Seed every generator on every rank, restore each rank's own on resume, and draw from them nowhere else.",
-    "kernel": "Replay the module alone with megatron_det.testing.assert_replays. If it repeats there, and only "
+    "kernel": "Repeat the module alone with megatron_det.testing.assert_replays. If it repeats there, and only "
     "this rank ever differs, suspect the device.",
     "collective": "Pass --deterministic-collectives: a native sum's order follows bucket size, overlap and topology.",
     "optimizer": "Compare the learning rate, loss scale and step count, and try the optimizer's unfused form.",

@@ -20,6 +20,8 @@ def build_parser(prog: str = "megatron-det pretrain") -> argparse.ArgumentParser
         prog=prog,
         usage="%(prog)s [--nproc N] [FLAGS]",
         description="Train a GPT with megatron-core. Every flag has a default that makes a small working run.",
+        epilog="Example:\n  megatron-det pretrain --deterministic-mode --train-iters 2 --run-dir runs/a",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add_nproc(parser)

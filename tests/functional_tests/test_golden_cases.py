@@ -1,4 +1,4 @@
-"""Every checked-in case, against this platform's golden values. docs/ci.md says how to update them."""
+"""Every checked-in case, against this platform's golden values. CONTRIBUTING.md says how to update them."""
 
 import warnings
 from pathlib import Path

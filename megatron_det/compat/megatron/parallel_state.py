@@ -1,7 +1,7 @@
 """The one place that reads and fills Megatron's global process groups.
 
 Megatron takes explicit groups nearly everywhere, but every version so far still reads `parallel_state` in a
-few places (docs/process-groups.md lists them).
+few places (docs/reference.md names them).
 """
 
 import dataclasses

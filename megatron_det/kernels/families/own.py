@@ -25,7 +25,7 @@ file = FAMILY.file("digest_triton.py", root=_ROOT)
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)
 file.triton("add_with_triton", _WORDS, 5, _KEYS, _KEYS, zeros(2, dtype="int64"), 1)
 file.exempt(
-    "digest_many_with_triton", "It takes addresses, which a replay cannot copy. Its own test compares it."
+    "digest_many_with_triton", "It takes addresses, which a case cannot copy. Its own test compares it."
 )
 file.describe("add_with_triton digest_many_with_triton", test=_TESTS + "test_digest.py", note=_INTEGER)
 

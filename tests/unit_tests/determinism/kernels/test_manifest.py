@@ -214,9 +214,9 @@ def test_promotion_needs_every_case_and_a_release_that_has_the_kernel(promote):
     ]
 
 
-def test_the_op_catalog_is_current_and_a_change_of_status_makes_it_stale(request):
+def test_the_counts_in_the_docs_are_current_and_a_change_of_status_makes_them_stale(request):
     render = runpy.run_path(str(ROOT / "scripts/render_docs.py"))["render"]
-    page = (ROOT / "docs/op-catalog.md").read_text()
+    page = (ROOT / "docs/tables.md").read_text()
     assert render(page) == page, "Run `make docs`."
     request.getfixturevalue("promote")({SWIGLU.cases[0]: "same"})
     assert render(page) != page

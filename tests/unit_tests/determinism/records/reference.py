@@ -1,4 +1,4 @@
-"""The digests as docs/run-record.md defines them, in plain Python."""
+"""The digests as docs/formats.md defines them, in plain Python."""
 
 import hashlib
 

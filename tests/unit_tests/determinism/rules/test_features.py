@@ -238,7 +238,7 @@ def test_the_docs_show_the_tables_as_they_are(tmp_path):
     render = runpy.run_path(str(ROOT / "scripts" / "render_docs.py"))["main"]
     assert render(["--check"]) == 0, "run `python scripts/render_docs.py`"
 
-    page = Path(shutil.copy(ROOT / "docs" / "guarantees.md", tmp_path))
+    page = Path(shutil.copy(ROOT / "docs" / "tables.md", tmp_path))
     fresh = page.read_text()
     page.write_text(fresh.replace("**refused**", "supported", 1))
     assert render([str(tmp_path), "--check"]) == 1

@@ -10,7 +10,7 @@ from megatron_det.rules import nccl, nccl_conf
 from megatron_det.rules.environment import check_environment
 from megatron_det.rules.machine import Machine
 
-PAGE = Path(__file__).parents[4] / "docs" / "environment.md"
+PAGE = Path(__file__).parents[4] / "docs" / "rules.md"
 DOCUMENTED = re.findall(r"^\| `(.+?)` \| (ok|warning|refused) \| (ok|refused) \|", PAGE.read_text(), re.M)
 
 
