@@ -96,7 +96,8 @@ def main(argv: Sequence[str]) -> int:
         raise InputError("--resume-at and --layouts are two checks. Run verify once with each.")
     recipe = launches.Recipe(None, (), command) if command else launches.Recipe.parse(flags)
     # Other machines see the working directory more often than they see this one's /tmp.
-    with _workspace(args.run_dir, Path.cwd() if command else None) as (folder, keep):
+    workspace = _workspace(args.run_dir, Path.cwd() if command else None)
+    with workspace as (folder, keep), contextlib.closing(recipe.launcher):
         try:
             status = _across_layouts(recipe, folder, args) if args.layouts else _twice(recipe, folder, args)
         except launches.LaunchFailed as failure:

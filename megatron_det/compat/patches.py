@@ -1,5 +1,6 @@
 """Attribute patches that can be undone."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -56,6 +57,11 @@ class Patches:
     def keep(self, handle: Any) -> None:
         """Take charge of one of torch's hook handles."""
         self._undoers.append(handle.remove)
+
+    def enter(self, context: contextlib.AbstractContextManager[Any]) -> None:
+        """Stay inside `context` until `undo`."""
+        context.__enter__()
+        self._undoers.append(lambda: context.__exit__(None, None, None))
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undoers.append(action)

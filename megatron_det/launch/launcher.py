@@ -3,16 +3,15 @@
 import datetime
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from megatron_det.compat import stack
-from megatron_det.compat.torch import jitter
 from megatron_det.cpu import startup
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import variables
 from megatron_det.launch.local_ranks import start_ranks
-from megatron_det.launch.processes import Output, run_command
+from megatron_det.runtime import request
 from megatron_det.runtime.placement import _shares_over_nccl, native_backend
 
 
@@ -86,19 +85,10 @@ def adopt_slurm_variables() -> None:
 
 def _rank_main(function: Callable[..., int | None], args: tuple[Any, ...], backend: str | None) -> int:
     join(backend)
-    with jitter.if_requested():
+    with request.stalls():
         try:
             return function(*args) or 0
         except ReplicaDriftError as drift:  # every rank has raised it
             if os.environ.get("RANK", "0") == "0":
                 print(f"megatron-det: {drift}", file=sys.stderr, flush=True)
             return 1
-
-
-def launch_afresh(argv: Sequence[str], env: Mapping[str, str], output: Output, *, perturbed: bool) -> int:
-    """Run `megatron-det ARGV` with a hash seed and an address layout of its own, and return its exit status."""
-    return launch_command([sys.executable, "-m", "megatron_det", *argv], env, output, perturbed=perturbed)
-
-
-def launch_command(command: Sequence[str], env: Mapping[str, str], output: Output, *, perturbed: bool) -> int:
-    return run_command(command, {**env, jitter.VARIABLE: str(int(perturbed))}, output)

@@ -6,12 +6,14 @@ from megatron_det.checkpoints import save_folder
 from megatron_det.launch import launcher
 from megatron_det.rules.job import Job
 from megatron_det.runtime import interruption, outputs, setup
+from megatron_det.runtime.request_variable import Request
 from megatron_det.runtime.settings import RunSettings
 from megatron_det.trainer import arguments
 
 
 def pretrain(args: argparse.Namespace) -> int:
     """Returns the exit status."""
+    vars(args).update(Request.current().layout)  # as each rank will
     setup.prepare_environment(RunSettings.of(args), arguments.complete(args, launcher.world_size(args.nproc)))
     interruption.apply(args)
     outputs.redirect(args)

@@ -127,10 +127,12 @@ def started(
                 process.close()
 
 
-def run_command(command: Sequence[str], env: Mapping[str, str], output: Output) -> int:
-    """Run a program to its end, and return its exit status."""
+def run_command(
+    command: Sequence[str], env: Mapping[str, str], output: Output, by: Callable[..., NoReturn] | None = None
+) -> int:
+    """Run a program to its end, and return its exit status. `by` takes the place of `become`."""
     with started("fork", [env], output, grace=10) as (process,):
-        process.submit(become, command)
+        process.submit(by or become, command)
         return process.wait()
 
 

@@ -16,10 +16,10 @@ from typing import Any
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import gloo_threads, jitter
+from megatron_det.compat.torch import gloo_threads
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.launch import interpreter, launcher, local_ranks, processes
-from megatron_det.runtime import placement
+from megatron_det.runtime import placement, request
 from megatron_det.runtime.endings import REFUSED, tell_the_launcher
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -71,11 +71,12 @@ def run_program(main: Callable[[], None], command: Sequence[str], nproc: int | N
 
 
 def _as_a_rank(main: Callable[[], None]) -> int:
-    pid = os.getpid()
+    pid, lasting = os.getpid(), Patches()
     atexit.register(gloo_threads.wait_until_idle)  # first, so that it runs last
+    atexit.register(lasting.undo)  # a thread may train on after `main`
     try:
         launcher.join(None)
-        jitter.start_if_requested()
+        lasting.enter(request.stalls())
         main()
     except BaseException as error:
         is_the_rank = os.getpid() == pid  # and not a fork of the program's

@@ -17,6 +17,7 @@ from megatron_det.rules import fields
 from megatron_det.rules.job import Job
 from megatron_det.runtime import interruption, outputs
 from megatron_det.runtime.flags import split_flags
+from megatron_det.runtime.request_variable import Request
 
 T = TypeVar("T")
 
@@ -68,6 +69,8 @@ def configure(
     flags: argparse.Namespace, source: Source, validate: Callable[[], T], defaults: Mapping[str, Any]
 ) -> tuple[T, Configured]:
     """`validate` is the trainer's own validation, in which it fills in the script's `defaults`."""
+    asked = Request.current()
+    source.write(asked.layout)
     settings = source.read()
     ours = asked_for(flags, settings, defaults)
     given = Job.of({"world_size": int(os.environ.get("WORLD_SIZE", "1"))} | settings | ours)
@@ -84,6 +87,12 @@ def configure(
     result = validate()
     _change(source, interruption.apply)
     job = Configured(source, ours, given).job()
+    if asked.data_parallel_size not in (None, job.data_parallel_size):
+        raise InputError(
+            f"--layouts: this launch was to have DP={asked.data_parallel_size}, and has DP={job.data_parallel_size}, "
+            "since the script chooses a size that its flags do not show. Name the axes, as in dp2-tp2, and give "
+            "any --context-parallel-size as a flag."
+        )
     if job.settings.get("async_save") and not stack.gpu_in_use():
         raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
     if is_invariant:

@@ -15,9 +15,7 @@ from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.runtime import native_writers
-
-VARIABLE = "MEGATRON_DET_KEEP_FILES_BEFORE"
-"""When the command began, in nanoseconds. Its later launches may write over the files of its earlier ones."""
+from megatron_det.runtime.request_variable import Request
 
 # Devices, and the caches that libraries keep for themselves.
 _NOT_KEPT = re.compile(r"^/(dev|proc|sys|tmp/ray)/|/(__pycache__|\.cache|\.triton|torchinductor_[^/]*)/")
@@ -28,16 +26,16 @@ _CACHES = (
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
-def environment(began: int, env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that guard a launch, whose others are `env`."""
+def python_path(env: Mapping[str, str]) -> str:
+    """The PYTHONPATH under which each Python process of a launch installs the guard as it starts."""
     path = [str(Path(__file__).absolute().with_name("startup")), env.get("PYTHONPATH")]
-    return {VARIABLE: str(began), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+    return os.pathsep.join(filter(None, path))
 
 
 def install_if_requested() -> None:
-    """For the rest of the process, and its forks."""
-    if began := os.environ.get(VARIABLE):
-        _install(int(began))
+    """For the rest of the process, and its forks: Python cannot remove an audit hook."""
+    if began := Request.current().began:
+        _install(began)
 
 
 @functools.cache

@@ -13,10 +13,7 @@ from megatron_det.checkpoints import save_folder
 from megatron_det.errors import InputError
 from megatron_det.records import run
 from megatron_det.rules.job import Job
-from megatron_det.runtime import request
-
-VARIABLE = "MEGATRON_DET_OUTPUT_PREFIX"
-"""Where it is set, the run writes only to PREFIX-NAME, and under PREFIX."""
+from megatron_det.runtime.request_variable import Request
 
 # Megatron-LM's arguments that name an output, and the NAME of each. Caches are shared, and are not among them.
 NAMES = {
@@ -81,15 +78,9 @@ def place(prefix: str | Path, argument: str) -> str:
     return f"{os.path.abspath(prefix)}-{NAMES[argument]}"
 
 
-def environment(prefix: Path) -> dict[str, str]:
-    """The variables that redirect a launch."""
-    path = os.path.abspath(prefix)
-    return {VARIABLE: path, "WANDB_MODE": "offline", "WANDB_DIR": os.path.dirname(path), request.RUN_DIR: ""}
-
-
 def redirect(args: Any) -> None:
-    """Change parsed arguments as `VARIABLE` asks. The run still starts from the checkpoint that it would have."""
-    if not (prefix := os.environ.get(VARIABLE)):
+    """Change parsed arguments as the request asks. The run still starts from the checkpoint that it would have."""
+    if not (prefix := Request.current().prefix):
         return
     changed = {
         name: path

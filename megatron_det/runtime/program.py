@@ -14,9 +14,10 @@ from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.mailbox import Mailbox, StoreExchange
-from megatron_det.runtime import discovery, interruption, recorder, request
+from megatron_det.runtime import discovery, recorder
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.program_recorder import ProgramRecorder
+from megatron_det.runtime.request_variable import Request
 from megatron_det.runtime.settings import RunSettings
 
 
@@ -31,7 +32,7 @@ class Program:
         self.has_a_trainer = self.has_groups = self.is_loading = self.stops_when_asked = self.is_exiting = (
             False
         )
-        self._settings, self._step = settings, 0
+        self._settings, self._request, self._step = settings, Request.current(), 0
         self._made: list[weakref.ref[Any]] = []
         self._model: list[nn.Module] = []
         self._optimizers: list[Any] = []
@@ -118,7 +119,12 @@ class Program:
                 "--audit-kernels needs megatron.training or Megatron-Bridge. Drop it, and use "
                 "`megatron-det kernels check PATH`."
             )
-        if os.environ.get(interruption.SAVE_AT):
+        if any((size or 1) > 1 for size in self._request.layout.values()):
+            raise InputError(
+                "--layouts sets the TP, PP and EP sizes through megatron.training or Megatron-Bridge, which this "
+                "program does not use. Launch it on each layout yourself, and compare with `megatron-det diff`."
+            )
+        if self._request.save_at:
             raise InputError(
                 "--resume-at saves and loads through megatron.training or Megatron-Bridge, which this program does "
                 "not use. Resume it yourself, with a megatron_det.Recorder, and compare the records with "
@@ -189,7 +195,7 @@ class Program:
             self._the_uneven().step(self.mailbox(), self._step, metrics)
         elif self._recorder:
             self._has_a_value |= bool(self._recorder.step(self._step, metrics)) or not self._settings.run_dir
-        if self.stops_when_asked and self._step == request.last_step():
+        if self.stops_when_asked and self._step == self._request.last_step:
             raise SystemExit(0)
 
     def _begin(self) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import jitter
 from megatron_det.errors import InputError
 from megatron_det.model_state.parameters import Model, chunks_of
 from megatron_det.model_state.shards import owned_shards
@@ -110,9 +109,7 @@ class Recorder:
         if self._mailbox is None and self._exchange.size > 1 and self._exchange.size == dist.get_world_size():
             self._mailbox = Mailbox()  # for the end, by which the process groups may be gone
         try:
-            stalls = contextlib.ExitStack()
-            self._patches.on_undo(stalls.close)
-            stalls.enter_context(jitter.if_requested())
+            self._patches.enter(request.stalls())
             with ranks.keeping_faults():
                 self._changes = Changes(self._model, self._optimizer, self._patches)
                 self._final = FinalState(self._model, self._patches) if self._digest_interval else None

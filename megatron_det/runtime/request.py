@@ -1,35 +1,25 @@
-"""What the command that started this process asks of its record. Nothing here imports torch.
-
-`verify -- COMMAND` cannot add flags to a command, so it passes them in variables.
-"""
+"""Doing what the request asks of the record and of this process's timing. Nothing here imports torch."""
 
 import argparse
+import contextlib
 import functools
 import inspect
 import os
-import shlex
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, ParamSpec
 
+from megatron_det.compat.torch import jitter
 from megatron_det.runtime.flags import split_flags
+from megatron_det.runtime.request_variable import Request
 from megatron_det.runtime.settings import RunSettings
-
-RUN_DIR, FLAGS, LAST_STEP = "MEGATRON_DET_RUN_DIR", "MEGATRON_DET_FLAGS", "MEGATRON_DET_LAST_STEP"
 
 _P = ParamSpec("_P")
 
 
-def environment(run_dir: Path, more: Sequence[str] = (), last_step: str | None = None) -> dict[str, str]:
-    """The variables for a launch. `more` are flags of ours, and it may end after `last_step`."""
-    return {RUN_DIR: os.path.abspath(run_dir), FLAGS: shlex.join(more), LAST_STEP: last_step or ""}
-
-
 def flags() -> list[str]:
-    """They go after the command's own, and so take their place."""
-    run_dir = os.environ.get(RUN_DIR)
-    return [*shlex.split(os.environ.get(FLAGS, "")), *([f"--run-dir={run_dir}"] if run_dir else [])]
+    asked = Request.current()
+    return [*asked.flags, *([f"--run-dir={asked.run_dir}"] if asked.run_dir else [])]
 
 
 def with_ours(argv: Sequence[str]) -> argparse.Namespace:
@@ -38,8 +28,10 @@ def with_ours(argv: Sequence[str]) -> argparse.Namespace:
     return split_flags([*own, *flags()])[0]
 
 
-def last_step() -> int | None:
-    return int(text) if (text := os.environ.get(LAST_STEP)) else None
+def stalls() -> contextlib.AbstractContextManager[None]:
+    """Nothing, unless this launch is to be perturbed and does not stall yet."""
+    is_due = Request.current().perturbed and not jitter.is_stalling()
+    return jitter.stalling() if is_due else contextlib.nullcontext()
 
 
 def say_if_moved(own: Any, asked: str | None) -> None:

@@ -4,20 +4,20 @@ import argparse
 import dataclasses
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import InputError
-from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison, in_order, is_measurement
 from megatron_det.records.metrics import FINAL_DIGESTS
 from megatron_det.records.run import STEPS, Run, load_run
-from megatron_det.runtime import guard, outputs, request
+from megatron_det.runtime import outputs
 from megatron_det.runtime.flags import split_flags
+from megatron_det.runtime.request_variable import RUN_DIR, Request
 from megatron_det.trace import compare_with_traces
 from megatron_det.trainer import arguments
+from megatron_det.verify.launcher import Launcher, command_for
 
 _UNUSABLE = 2
 
@@ -46,8 +46,9 @@ class Recipe:
     script: str | None
     flags: Sequence[str]
     command: Sequence[str] = ()
-    began: int = dataclasses.field(default_factory=time.time_ns, compare=False)
-    """No launch may change a file that is older."""
+    request: Request = dataclasses.field(default_factory=Request)
+    """What each of its launches is asked."""
+    launcher: Launcher = dataclasses.field(default_factory=Launcher, compare=False)
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> "Recipe":
@@ -59,25 +60,17 @@ class Recipe:
         arguments.build_parser("megatron-det verify").parse_args(argv)
         return cls(None, argv)
 
-    def launch(
-        self,
-        run_dir: Path,
-        nproc: int | None,
-        *more_flags: str,
-        perturbed: bool = False,
-        env: Mapping[str, str] | None = None,
-    ) -> None:
-        """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`."""
+    def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, **asked: Any) -> None:
+        """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`.
+
+        `asked` are further fields of its `Request`.
+        """
         ending, more = take_flags(more_flags, "--exit-interval")
-        asked = request.environment(run_dir, more, ending["--exit-interval"])
-        env = {**os.environ, **outputs.environment(run_dir), **asked, **(env or {})}
-        env |= guard.environment(self.began, env)
-        if self.command:
-            status = launcher.launch_command(self.command, env, 2, perturbed=perturbed)
-        else:
-            ranks = ["--nproc", str(nproc)] if nproc else []
-            command = ["run", *ranks, self.script] if self.script else ["pretrain", *ranks]
-            status = launcher.launch_afresh([*command, *self.flags], env, 2, perturbed=perturbed)
+        last, folder = ending["--exit-interval"], os.path.abspath(run_dir)
+        asked |= {"flags": [*self.request.flags, *more], "last_step": int(last) if last else None}
+        request = dataclasses.replace(self.request, run_dir=folder, prefix=folder, **asked)
+        command = self.command or command_for(self.script, nproc, self.flags)
+        status = self.launcher.launch(command, request, os.environ, 2)
         if (run_dir / STEPS).exists():
             if status == _UNUSABLE:
                 print(f"megatron-det verify: a launch ended with status {status}", file=sys.stderr)
@@ -86,7 +79,7 @@ class Recipe:
         elif not status:
             raise InputError(
                 f"the launch recorded no step in {run_dir}. It must train under `megatron-det run`, `pretrain`, "
-                f"attach() or Recorder, with {request.RUN_DIR} passed on, and that folder shared with rank 0."
+                f"attach() or Recorder, with {RUN_DIR} passed on, and that folder shared with rank 0."
             )
         else:  # there is nothing to compare, so nothing differs
             if status != _UNUSABLE:

@@ -1,5 +1,6 @@
-"""The layouts that `verify --layouts` takes, and the flags that put a job on each."""
+"""The layouts that `verify --layouts` takes, and the request that puts a job on each."""
 
+import argparse
 import dataclasses
 import math
 import re
@@ -7,16 +8,21 @@ from collections.abc import Sequence
 
 from megatron_det.errors import InputError
 from megatron_det.invariance.reference import CURRENT, ReferenceLayout, normalise
+from megatron_det.runtime.request_variable import Request
 from megatron_det.trainer import arguments
 from megatron_det.verify.launches import Recipe, take_flags
 
-_FLAGS = {
-    "pp": "--pipeline-model-parallel-size",
-    "tp": "--tensor-model-parallel-size",
-    "ep": "--expert-model-parallel-size",
+_SIZES = {
+    "pp": "pipeline_model_parallel_size",
+    "tp": "tensor_model_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "cp": "context_parallel_size",
 }
-_VIRTUAL = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
-_REFERENCE, _CONTEXT = "--reference-layout", "--context-parallel-size"
+_VIRTUAL = (
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "virtual_pipeline_model_parallel_size",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,28 +61,26 @@ def _parse_one(text: str) -> Layout | None:
 
 def launches(recipe: Recipe, layouts: Sequence[Layout]) -> list[tuple[Recipe, int]]:
     """For each layout, the recipe on it and its number of ranks. All of them have one reference layout."""
-    given, flags = take_flags(recipe.flags, _REFERENCE)
-    own, _ = take_flags(flags, *_FLAGS.values(), _CONTEXT)
-    sizes = {flag: int(size) if size and size.isdecimal() else 1 for flag, size in own.items()}
-    largest = {
-        axis: max(getattr(layout, axis) or sizes[_FLAGS[axis]] for layout in layouts) for axis in ("tp", "ep")
-    }
-    reference = given[_REFERENCE]
+    flags = {axis: "--" + name.replace("_", "-") for axis, name in _SIZES.items()}
+    given, _ = take_flags(recipe.flags, "--reference-layout", *flags.values())
+    own = {axis: int(text) if (text := given[flag] or "").isdecimal() else 1 for axis, flag in flags.items()}
+    largest = {axis: max(getattr(layout, axis) or own[axis] for layout in layouts) for axis in ("tp", "ep")}
+    reference = given["--reference-layout"]
     if reference is None and any((layout.tp or 1) > 1 for layout in layouts):
         reference = str(ReferenceLayout(tp=largest["tp"]))
     elif reference is not None and normalise(reference) == CURRENT:
         reference = str(ReferenceLayout(dp=max(layout.dp for layout in layouts), **largest))
-    flags += [_REFERENCE, reference] if reference else []
+    more = ["--reference-layout", reference] if reference else []
 
     found = []
     for layout in layouts:
-        chosen = {flag: size for axis, flag in _FLAGS.items() if (size := getattr(layout, axis))}
-        _, rest = take_flags(flags, *chosen, *(_VIRTUAL if layout.pp == 1 else ()))
-        rest += [word for flag, size in chosen.items() for word in (flag, str(size))]
-        ranks = layout.dp * math.prod(
-            (sizes | chosen)[flag] for flag in (_FLAGS["pp"], _FLAGS["tp"], _CONTEXT)
-        )
-        if recipe.script is None:
-            arguments.complete(arguments.parse_arguments(rest), ranks)  # refuse before any layout has run
-        found.append((dataclasses.replace(recipe, flags=rest), ranks))
+        chosen = {axis: size for axis in _SIZES if (size := getattr(layout, axis, None))}
+        settings: dict[str, int | None] = {_SIZES[axis]: size for axis, size in chosen.items()}
+        settings |= dict.fromkeys(_VIRTUAL if layout.pp == 1 else ())
+        ranks = layout.dp * math.prod((own | chosen)[axis] for axis in ("pp", "tp", "cp"))
+        if recipe.script is None:  # refuse before any layout has run
+            args = arguments.parse_arguments([*recipe.flags, *more])
+            arguments.complete(argparse.Namespace(**vars(args) | settings), ranks)
+        request = Request(flags=more, layout=settings, data_parallel_size=layout.dp)
+        found.append((dataclasses.replace(recipe, request=request), ranks))
     return found

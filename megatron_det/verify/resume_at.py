@@ -27,11 +27,11 @@ def compare(recipe: launches.Recipe, folder: Path, nproc: int | None, step: int)
                 f"--resume-at {step}: this run has {span}. Name one of them, other than the last."
             )
         _say(f"Launch 2 of 3, with perturbed timing, which saves after step {step} and ends")
-        recipe.launch(resumed, nproc, *flags, perturbed=True, env={interruption.SAVE_AT: str(step)})
+        recipe.launch(resumed, nproc, *flags, perturbed=True, save_at=step)
         if (stopped := load_run(resumed).span).last != step:
             raise _not_interrupted(f"was to end after step {step}, and has {stopped}")
         _say("Launch 3 of 3, which resumes")
-        recipe.launch(resumed, nproc, *flags, perturbed=True, env={interruption.RESUME: "1"})
+        recipe.launch(resumed, nproc, *flags, perturbed=True, resume=True)
         if (start := load_run(resumed).launches[-1].get("resumed_from")) != step:
             raise _not_interrupted(f"was to resume after step {step}, and began after step {start or 0}")
         return launches.compare(straight, resumed)

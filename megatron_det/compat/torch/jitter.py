@@ -2,14 +2,9 @@
 
 import contextlib
 import ctypes
-import os
 import random
 import threading
 from collections.abc import Iterator
-
-# `verify` sets this for its second launch.
-VARIABLE = "MEGATRON_DET_JITTER"
-_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -33,12 +28,5 @@ def stalling(longest: float = 0.004, period: float = 0.04) -> Iterator[None]:
             thread.join()
 
 
-def if_requested() -> contextlib.AbstractContextManager[None]:
-    """Nothing, in a process that already stalls."""
-    is_due = os.environ.get(VARIABLE) == "1" and all(each.name != "jitter" for each in threading.enumerate())
-    return stalling() if is_due else contextlib.nullcontext()
-
-
-def start_if_requested() -> None:
-    """For the rest of the process."""
-    _for_good.enter_context(if_requested())
+def is_stalling() -> bool:
+    return any(each.name == "jitter" for each in threading.enumerate())

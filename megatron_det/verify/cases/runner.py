@@ -18,8 +18,8 @@ from megatron_det.records.metrics import DIGESTS, is_measurement
 from megatron_det.records.steps import describe_steps
 from megatron_det.runtime import outputs
 from megatron_det.text import printable
-from megatron_det.verify.cases.launcher import Launcher
 from megatron_det.verify.cases.training import Plan, Trained, TrainingFailed
+from megatron_det.verify.launcher import Launcher
 
 FAILED, REFUSED, NO_GOLDENS, UPDATED, UNCHANGED = "failed", "refused", "no-goldens", "updated", "unchanged"
 
@@ -78,7 +78,7 @@ class Runner:
         self._script = script and os.path.abspath(script)
         self._golden = None if golden is None else Path(golden)
         self._nproc = nproc
-        self._launcher = Launcher(self._script)
+        self._launcher = Launcher()
         # Cases that share a golden file must agree even where it is absent, or being rewritten.
         self._first_to_run: dict[Path, tuple[Path, Metrics]] = {}
 
@@ -147,7 +147,7 @@ class Runner:
                 compare_golden(expected, actual, metrics=names, approximate=bool(opt_out), whole=whole)
             )
 
-        trained = first.train(self._launcher)
+        trained = first.train(self._launcher, self._script)
         actual = trained.metrics
         outcome.platform, outcome.ranks = trained.platform, first.ranks
         if not opt_out and trained.guarantee in (None, "none"):
@@ -160,7 +160,7 @@ class Runner:
         if resumed:
             half = max(step for series in actual.series.values() for step in series.values) // 2
             first.rewind(half)
-            second_half = resumed.train(self._launcher).metrics
+            second_half = resumed.train(self._launcher, self._script).metrics
             if second_half != _after(half, second_half):
                 outcome.lines.append(
                     f"The second launch started again, and did not resume after step {half}."
@@ -184,7 +184,10 @@ class Runner:
                 outcome.lines.append("Record them with --update.")
                 return FAILED
         if not agree(
-            actual, Plan.of(case, folder / "second", self._nproc).train(self._launcher, again=True).metrics
+            actual,
+            Plan.of(case, folder / "second", self._nproc)
+            .train(self._launcher, self._script, again=True)
+            .metrics,
         ):
             return FAILED
         owner, shared = self._first_to_run.setdefault(path, (case.folder, actual))

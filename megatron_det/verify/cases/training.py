@@ -16,8 +16,9 @@ from megatron_det.golden.sources import from_run
 from megatron_det.golden.values import Metrics
 from megatron_det.records.metrics import is_measurement
 from megatron_det.records.run import load_run
+from megatron_det.runtime.request_variable import Request
 from megatron_det.trainer import arguments
-from megatron_det.verify.cases.launcher import Launcher
+from megatron_det.verify.launcher import Launcher, command_for
 
 _LOG_LINES = 25
 
@@ -100,9 +101,9 @@ class Plan:
         except InputError as error:
             raise InputError(f"{self.case.path}, on {self.ranks} ranks: {error}") from None
 
-    def train(self, launcher: Launcher, *, again: bool = False) -> Trained:
-        flags = ["--nproc", str(self.ranks), *self.flags, "--run-dir", str(self.folder / "record")]
-        env = dict(os.environ)
+    def train(self, launcher: Launcher, script: str | None, *, again: bool = False) -> Trained:
+        """One made `again` is independent of the others, and its timing is perturbed."""
+        flags, env = self.flags, dict(os.environ)
         if portable_cpu.FLAG not in self.arguments and not stack.gpu_in_use() and portable_cpu.is_available():
             flags.append(portable_cpu.FLAG)
         if portable_cpu.FLAG in flags:
@@ -113,7 +114,8 @@ class Plan:
         }
         self.folder.mkdir(parents=True)
         log = self.folder / "log.txt"
-        if status := launcher.launch(flags, env, log, again=again):
+        request = Request(run_dir=str(self.folder / "record"), prefix=str(self.folder), perturbed=again)
+        if status := launcher.launch(command_for(script, self.ranks, flags), request, env, log):
             output = log.read_text(errors="replace").strip()
             tail = "\n".join(output.splitlines()[-_LOG_LINES:])
             if status == 2:

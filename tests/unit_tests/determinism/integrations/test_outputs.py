@@ -12,7 +12,7 @@ from megatron_det.checkpoints import save_folder
 from megatron_det.cli import main
 from megatron_det.errors import InputError
 from megatron_det.rules.job import Job
-from megatron_det.runtime import outputs
+from megatron_det.runtime.request_variable import Request
 from megatron_det.testing import RankError, run_on_ranks
 
 from ..golden.files import lines, write_run
@@ -147,7 +147,7 @@ def _with_its_own_path(flags, path):
 @pytest.mark.parametrize("redirected", [False, True])
 def test_a_scripts_own_path_and_own_save_leave_the_loaded_checkpoint_whole(saved, tmp_path, redirected):
     before = contents((ck := shutil.copytree(saved, tmp_path / "ck")) / "iter_0000004")
-    env = outputs.environment(tmp_path / "first") if redirected else {}
+    env = Request(prefix=str(tmp_path / "first")).environment() if redirected else {}
     flags = f"{SMALL} --load {ck} --train-iters 5 --override-opt-param-scheduler"
     run_on_ranks(_with_its_own_path, 1, flags, str(ck), backend=None, env=env)
     assert contents(ck / "iter_0000004") == before

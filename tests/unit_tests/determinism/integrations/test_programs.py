@@ -1,14 +1,17 @@
 """`run` and `verify` on programs that are not built on megatron.training. The launches are forked."""
 
+import dataclasses
 import json
+import shlex
 import sys
 import textwrap
 
 import pytest
 
 from megatron_det.cli import main
+from megatron_det.errors import InputError
 from megatron_det.records.run import load_run
-from megatron_det.runtime import request
+from megatron_det.runtime.request_variable import Request
 from megatron_det.testing import RankError, run_on_ranks
 from megatron_det.verify import launches
 
@@ -51,10 +54,10 @@ def program(folder, text):
 
 @pytest.fixture
 def forked(monkeypatch):
-    def launch(argv, env, output, perturbed):
-        run(int(argv[2]), *argv[3:], **env)
+    def launch(self, command, request, env, output):
+        run(int(command[5]), *command[6:], **request.environment())
 
-    monkeypatch.setattr(launches.launcher, "launch_afresh", launch)
+    monkeypatch.setattr(launches.Launcher, "launch", launch)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,26 @@ def test_verify_names_an_unseeded_dropout_in_the_first_step_of_fsdp2(forked, tmp
     assert list(load_run(tmp_path / "first-traced").steps) == [1]
 
 
+def test_a_layout_that_no_trainer_would_take_up_is_refused(forked, tmp_path):
+    with pytest.raises(RankError, match="--layouts sets the TP, PP and EP sizes"):
+        main(["verify", "--layouts", "pp2,dp1", SCRIPT, "--run-dir", str(tmp_path)])
+
+
+def test_a_request_passes_through_a_shell_and_the_users_own_variables_join_it(monkeypatch):
+    monkeypatch.setenv("MEGATRON_DET_JITTER", "1")
+    monkeypatch.setenv("MEGATRON_DET_RUN_DIR", "mine")
+    assert Request.current() == Request(run_dir="mine", perturbed=True)
+    asked = Request(flags=["--trace-ranks", "0,1"], layout={"context_parallel_size": 2}, prefix="/a b/it's")
+    value = asked.environment()["MEGATRON_DET_REQUEST"]
+    assert shlex.quote(value) == value and "," not in value
+    monkeypatch.setenv("MEGATRON_DET_REQUEST", value)
+    assert Request.current() == dataclasses.replace(asked, run_dir="mine")
+    for damaged in (value[:-9], '{"unknown": 1}', "7"):
+        monkeypatch.setenv("MEGATRON_DET_REQUEST", damaged)
+        with pytest.raises(InputError, match="Pass it on unchanged"):
+            Request.current()
+
+
 def test_the_record_is_the_one_that_a_recorder_of_the_programs_own_keeps(tmp_path):
     script = program(
         tmp_path,
@@ -96,7 +119,7 @@ def test_the_record_is_the_one_that_a_recorder_of_the_programs_own_keeps(tmp_pat
         """,
     )
     run(2, script, "--deterministic-collectives", "--check-replicas", 1, "--run-dir", tmp_path / "found")
-    moved = request.environment(tmp_path / "own", ["--trace"])
+    moved = Request(run_dir=str(tmp_path / "own"), flags=["--trace"]).environment()
     run(2, script, tmp_path / "named", "--deterministic-collectives", **moved)
     found = [
         {name: line[name] for name in ("step", "state", "aux-state")} for line in steps(tmp_path / "found")
@@ -177,12 +200,14 @@ WRITES = """
 import os, sys
 from pathlib import Path
 from megatron_det.records.writer import RecordWriter
+from megatron_det.runtime.request_variable import Request
+os.environ["PERTURBED"] = str(int(Request.current().perturbed))
 launch = dict.fromkeys(["guarantee", "arguments", "platform", "resumed_from"])
 writer = RecordWriter(Path(os.environ["MEGATRON_DET_RUN_DIR"]), launch)
 writer.admit(None)
 writer.append(1, {"loss": float(os.environ[sys.argv[1]])})
 writer.close(None)
-print(os.environ["MEGATRON_DET_FLAGS"])
+print(*Request.current().flags)
 """
 
 
@@ -190,7 +215,7 @@ def test_verify_runs_any_command_twice_and_again_with_a_trace(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAME", "1")
     assert main(["verify", "--", sys.executable, "-c", WRITES, "SAME"]) == 0 and not list(tmp_path.iterdir())
-    assert main(["verify", "--", sys.executable, "-c", WRITES, "MEGATRON_DET_JITTER"]) == 1
+    assert main(["verify", "--", sys.executable, "-c", WRITES, "PERTURBED"]) == 1
     assert "--trace-steps 1:1" in capfd.readouterr().err
 
 

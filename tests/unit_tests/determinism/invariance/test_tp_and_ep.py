@@ -218,7 +218,9 @@ def test_verify_gives_each_named_layout_its_ranks_and_all_one_reference_layout()
 
     def plan(text, flags):
         found = layouts.launches(Recipe(None, f"{BASE} {EXPERTS} {flags}".split()), layouts.parse(text))
-        parsed = [(parse_arguments(recipe.flags), ranks) for recipe, ranks in found]
+        parsed = [(parse_arguments([*each.flags, *each.request.flags]), ranks) for each, ranks in found]
+        for (args, _), (each, _) in zip(parsed, found, strict=True):
+            vars(args).update(each.request.layout)
         sizes = [
             (n, a.tensor_model_parallel_size, a.pipeline_model_parallel_size, a.expert_model_parallel_size)
             for a, n in parsed

@@ -10,8 +10,9 @@ import pytest
 from megatron_det.cli import main
 from megatron_det.errors import InputError
 from megatron_det.runtime import guard
+from megatron_det.runtime.request_variable import Request
 from megatron_det.testing import run_on_ranks
-from megatron_det.verify.cases.launcher import Launcher
+from megatron_det.verify.launcher import Launcher, command_for
 
 from ..integrations.test_programs import WRITES
 from ..trainer.runs import contents
@@ -80,7 +81,7 @@ def _try_each(folder):
 
 def test_every_way_to_change_an_older_file_is_stopped(owned):
     before = contents(owned)
-    run_on_ranks(_try_each, 1, owned.parent, backend=None, env={guard.VARIABLE: str(time.time_ns())})
+    run_on_ranks(_try_each, 1, owned.parent, backend=None, env=Request(began=time.time_ns()).environment())
     assert contents(owned) == before
 
 
@@ -104,6 +105,8 @@ def test_a_sitecustomize_of_the_users_still_runs(owned, monkeypatch):
 
 def test_a_cases_script_is_stopped_before_it_saves_over_a_file(owned, tmp_path):
     (tmp_path / "program.py").write_text("import torch; torch.save({}, 'out/model.pt')")
-    assert Launcher("program.py").launch([], os.environ, tmp_path / "log", again=False) == 2
+    assert (
+        Launcher().launch(command_for("program.py", None, []), Request(), os.environ, tmp_path / "log") == 2
+    )
     assert f"would write over {owned}/model.pt" in (tmp_path / "log").read_text()
     assert (owned / "model.pt").read_text() == "weights"

@@ -1,6 +1,7 @@
 """`verify --resume-at`. Its launches are forked here, which starts them sooner."""
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
@@ -9,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from megatron_det.cli import main
-from megatron_det.launch import launcher
 from megatron_det.records.run import load_run
-from megatron_det.runtime import interruption, outputs
+from megatron_det.runtime import interruption
+from megatron_det.runtime.request_variable import VARIABLE, Request
 from megatron_det.testing import run_on_ranks
+from megatron_det.verify.launcher import Launcher
 
 from ..integrations.test_examples import SCRIPT, needs_training
 
@@ -42,16 +44,16 @@ def _as_a_rank(argv):
 
 @pytest.fixture
 def verify(monkeypatch, tmp_path, capsys):
-    def launch(argv, env, output, *, perturbed):
-        ours = {name: value for name, value in env.items() if name.startswith("MEGATRON_DET")}
-        return run_on_ranks(_as_a_rank, 1, argv, backend=None, env=ours, timeout=120)[0]
+    def launch(self, command, request, env, output):
+        asked = dataclasses.replace(request, save_at=None) if "unheeded" in request.prefix else request
+        return run_on_ranks(_as_a_rank, 1, command[3:], backend=None, env=asked.environment(), timeout=120)[0]
 
     def run(flags):
         status = main(["verify", "--json", "--run-dir", str(tmp_path / "runs"), *flags.split()])
         printed = capsys.readouterr()
         return status, json.loads(printed.out) if printed.out else printed.err
 
-    monkeypatch.setattr(launcher, "launch_afresh", launch)
+    monkeypatch.setattr(Launcher, "launch", launch)
     return run
 
 
@@ -62,12 +64,11 @@ def test_the_built_in_trainer_resumes_exactly_and_keeps_no_save(verify, tmp_path
     assert not (tmp_path / "ck").exists()
 
 
-def test_a_resume_that_was_not_tested_does_not_pass(verify, tmp_path, monkeypatch):
+def test_a_resume_that_was_not_tested_does_not_pass(verify, tmp_path):
     assert "two checks" in verify("--resume-at 2 --layouts 1x1,2x1")[1]
     status, error = verify(f"--resume-at 3 {SMALL}")
     assert status == 2 and "other than the last" in error
 
-    monkeypatch.setattr(interruption, "SAVE_AT", "UNHEEDED")  # in this process only
     status, error = verify(f"--resume-at 2 {SMALL} --run-dir {tmp_path}/unheeded")
     assert status == 2 and "no resume was tested" in error
 
@@ -84,8 +85,7 @@ def test_state_outside_the_checkpoint_is_traced_to_its_origin(verify, tmp_path):
 
 @pytest.mark.parametrize(("load", "kept"), [("pretrained", False), ("ck", True)])
 def test_only_a_job_that_starts_from_anothers_checkpoint_resumes_without_finetune(monkeypatch, load, kept):
-    monkeypatch.setenv(outputs.VARIABLE, "/runs/resumed")
-    monkeypatch.setenv(interruption.RESUME, "1")
+    monkeypatch.setenv(VARIABLE, Request(prefix="/runs/resumed", resume=True).environment()[VARIABLE])
     args = argparse.Namespace(load=load, save="ck", ckpt_step=5, finetune=True)
     for _ in range(2):
         interruption.apply(args)

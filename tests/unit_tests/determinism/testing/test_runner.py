@@ -142,8 +142,8 @@ def test_a_new_platform_runs_twice_compares_loosely_and_says_so(runner, make, pl
 def test_a_run_that_does_not_repeat_neither_passes_nor_is_recorded(runner, make, tmp_path, monkeypatch):
     launch = training.Launcher.launch
 
-    def unrepeatable(self, flags, env, log, *, again):
-        return launch(self, [*flags, "--lr", "0.0010001" if again else "0.001"], env, log, again=again)
+    def unrepeatable(self, command, request, *rest):
+        return launch(self, [*command, "--lr", "0.0010001" if request.perturbed else "0.001"], request, *rest)
 
     monkeypatch.setattr(training.Launcher, "launch", unrepeatable)
     assert runner.run(make()).verdict == runner.run(make(), update=True).verdict == "failed"

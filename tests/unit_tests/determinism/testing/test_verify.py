@@ -8,8 +8,11 @@ import pytest
 
 from megatron_det.checkpoints import save_folder
 from megatron_det.cli import main
+from megatron_det.errors import InputError
 from megatron_det.records.writer import RecordWriter
-from megatron_det.runtime import outputs
+from megatron_det.runtime import configuration, outputs
+from megatron_det.runtime.flags import split_flags
+from megatron_det.runtime.request_variable import VARIABLE, Request
 from megatron_det.verify import launches
 
 from ..integrations.test_examples import SCRIPT, attached, needs_training
@@ -57,9 +60,24 @@ def test_a_folder_with_an_earlier_launchs_checkpoints_is_refused(monkeypatch, tm
     assert "second-checkpoints holds an earlier run" in capsys.readouterr().err
 
 
+def test_a_launch_whose_ranks_come_to_another_layout_is_refused(monkeypatch):
+    asked = Request(layout={"tensor_model_parallel_size": 2}, data_parallel_size=2)
+    monkeypatch.setenv(VARIABLE, asked.environment()[VARIABLE])
+
+    def configure(**own):
+        def validate():
+            own["data_parallel_size"] = 4 // own["tensor_model_parallel_size"] // own["context_parallel_size"]
+
+        configuration.configure(split_flags([])[0], configuration.Source(own.copy, own.update), validate, {})
+
+    configure(tensor_model_parallel_size=4, context_parallel_size=1)
+    with pytest.raises(InputError, match="was to have DP=2, and has DP=1"):
+        configure(tensor_model_parallel_size=1, context_parallel_size=2)
+
+
 def test_every_output_is_redirected_once_and_what_it_holds_is_still_read(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(outputs.VARIABLE, str(tmp_path / "first"))
+    monkeypatch.setenv(VARIABLE, Request(prefix=str(tmp_path / "first")).environment()[VARIABLE])
     for root in ("save", "dataloader_save"):
         (tmp_path / root / "iter_0000002").mkdir(parents=True)
     (tmp_path / "save" / save_folder.TRACKER).write_text("2")
@@ -76,10 +94,10 @@ def test_every_output_is_redirected_once_and_what_it_holds_is_still_read(monkeyp
 
 @needs_training
 def test_a_scripts_launch_leaves_the_real_jobs_checkpoints_alone(tmp_path, monkeypatch):
-    def forked(argv, env, output, perturbed):
-        attached(1, " ".join(argv[2:]), **env)
+    def forked(self, command, request, env, output):
+        attached(1, " ".join(command[5:]), **request.environment())
 
-    monkeypatch.setattr(launches.launcher, "launch_afresh", forked)
+    monkeypatch.setattr(launches.Launcher, "launch", forked)
     job = tmp_path / "job"
     flags = (
         f"--deterministic-mode --num-layers 1 --save {job}/ck --load {job}/ck --save-interval 9 "
