@@ -16,12 +16,16 @@ from megatron_det.errors import DeterminismError
 from megatron_det.runtime.configuration import Source
 from megatron_det.runtime.run import Run
 
-# The sections of its config. Of two with one name for a setting, the later one decides.
+# The sections of its config. Of two with one name for a setting, the later that sets it decides.
 _SECTIONS = (
     *("profiling", "logger", "rerun_state_machine", "tokenizer", "dataset", "dist", "rng", "checkpoint"),
     *("scheduler", "train", "validation", "ddp", "optimizer", "model"),
 )
-_RENAMED = {"num_moe_experts": "num_experts"}
+_RENAMED = {
+    "num_moe_experts": "num_experts",
+    "create_attention_mask": "create_attention_mask_in_dataloader",
+    "inter_document_masking": "dataloader_inter_document_masking",
+}
 _NEGATED = {name: f"no_{name}" for name in ("load_optim", "load_rng", "save_optim", "save_rng")}
 # What Bridge puts into its config as it sets up, and no user chooses.
 _NO_SETTINGS = ("timers", "tokenizer", "no_sync_func", "grad_sync_func", "param_sync_func", "grad_scale_func")
@@ -85,13 +89,12 @@ def _fields(config: Any) -> Iterator[tuple[Any, str, str]]:
 
 def source_of(config: Any) -> Source:
     def read() -> dict[str, Any]:
-        found = {"world_size": int(os.environ.get("WORLD_SIZE", "1"))}
-        found |= {"data_parallel_size": getattr(config, "data_parallel_size", 0)}
+        found: dict[str, Any] = {}
         for section, name, ours in _fields(config):
-            value = getattr(section, name, None)
-            if value is not None or ours not in found:
-                found[ours] = not value if name in _NEGATED else value  # type: ignore[assignment]
-        return found
+            value = not getattr(section, name) if name in _NEGATED else getattr(section, name, None)
+            found[ours] = value or found.get(ours) or value
+        ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        return found | {"world_size": ranks, "data_parallel_size": getattr(config, "data_parallel_size", 0)}
 
     def write(changes: Mapping[str, Any]) -> None:
         for section, name, ours in _fields(config) if changes else ():

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_det.checkpoints import data_identity, metadata_file, sharded
 from megatron_det.checkpoints.every_rank import on_rank_zero
 from megatron_det.errors import DeterminismError, DeterminismWarning, InputError
+from megatron_det.guarantee import Guarantee
 from megatron_det.records import fingerprint
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.exchange import Exchange
@@ -101,7 +102,9 @@ def check(
         other = _changed(then, loaded)
         if STATE in other and not changed & fields.SHARDING:
             problem = f"{directory} was saved with the digest {then[STATE]}, and loaded with {loaded[STATE]}"
-            if not platform and resumes.must_load_exactly(job.config, changed):
+            is_invariant = job.guarantee == Guarantee.LAYOUT and "guarantee" not in changed
+            excuses = changed - fields.LAYOUT if is_invariant else changed
+            if not platform and resumes.must_load_exactly(job.config, excuses):
                 raise InputError(
                     f"{problem}. Its files are damaged, or are not all from one save. Resume from an earlier "
                     f'checkpoint, or accept it by removing "state" from its {metadata_file.FILE}.'

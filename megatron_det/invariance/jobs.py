@@ -11,6 +11,10 @@ def check_given(job: Job) -> None:
         raise DeterminismError(
             "Megatron's default batch size depends on the number of ranks. Pass --global-batch-size."
         )
+    if job.settings.get("eval_context_parallel_size"):
+        raise DeterminismError(
+            "Layout invariance evaluates on the training's groups. Unset eval_context_parallel_size."
+        )
     model_size = job.tensor_model_parallel_size * job.pipeline_model_parallel_size * job.context_parallel_size
     if (
         job.micro_batch_size

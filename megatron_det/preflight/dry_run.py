@@ -7,13 +7,14 @@ import argparse
 import contextlib
 import importlib
 import importlib.util
+import os
 import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from megatron_det.adapters import megatron_training
+from megatron_det.adapters import bridge, megatron_training
 from megatron_det.compat import probes
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
@@ -107,7 +108,7 @@ def run(script: str | None, argv: Sequence[str], validate: scripts.Hook, gaps: l
             gaps.append(f"{script} fails here before its configs and model are known: {_describe(error)}")
             return None
     if dry.args is None:
-        raise InputError(f"{script} never gave its settings to megatron.training. {_OTHER}")
+        raise InputError(f"{script} never gave its settings to megatron.training or to Bridge. {_OTHER}")
     gaps.append(f"{script} never calls pretrain, so its configs and model were not judged.")
     return None
 
@@ -135,6 +136,7 @@ class _DryRun:
         scripts.hook(patches, "set_global_variables", self.set_global_variables, module="global_vars")
         scripts.hook(patches, "pretrain", self.pretrain)
         scripts.hook(patches, "load_args_from_checkpoint", lambda call, given: None, module="checkpointing")
+        bridge.when_in_use(patches, {"training.config.runtime_config_update": self.runtime_config_update})
         # It would open a store on the job's first node.
         restart = _training("inprocess_restart")
         patches.set(restart, "maybe_wrap_for_inprocess_restart", lambda pretrain: (pretrain, None))
@@ -189,6 +191,21 @@ class _DryRun:
         if self._pretrain is not None or not self._script:
             self._finish()
         return args
+
+    def runtime_config_update(self, call: _Call, given: dict[str, Any]) -> NoReturn:
+        """Megatron-Bridge's validation, with which its `pretrain` begins."""
+        source = bridge.source_of(given["cfg"])
+        args = argparse.Namespace(**source.read())
+
+        def validate() -> None:
+            os.environ["WORLD_SIZE"] = str(args.world_size)
+            source.write({"deterministic_mode": False})
+            call()
+            vars(args).update(source.read())
+
+        self.validate_args(validate, {"args": args})
+        self.handover = Handover(bridge.configs_of(given["cfg"]), handover.of_a_provider(given["cfg"].model))
+        raise _Stop
 
     def set_global_variables(self, call: _Call, given: dict[str, Any]) -> None:
         """It would open the tokenizer and the loggers. No rule reads the vocabulary's size."""

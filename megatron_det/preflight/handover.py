@@ -55,6 +55,12 @@ def of_arguments(args: Any, argv: list[str]) -> Handover:
     return Handover([arguments.core_transformer_config_from_args(args)], [] if is_foreign else [name])
 
 
+def of_a_provider(model: Any) -> list[str]:
+    """The class that Megatron-Bridge builds for its config's `model`, unless a subclass builds its own."""
+    builds = type(model).provide.__qualname__ if hasattr(model, "provide") else type(model).__name__
+    return [name for name in ("GPTModel", "HybridModel", "T5Model") if builds.startswith(name)]
+
+
 def _first_module(provider: Any, config: Any) -> tuple[list[str], Any]:
     """Call `provider` as far as a constructor, which then allocates nothing."""
     from megatron.core.transformer.module import MegatronModule

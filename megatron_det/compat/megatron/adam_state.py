@@ -17,6 +17,7 @@ def install(patches: Patches) -> None:
     _resume_torch_adam(patches)
     _save_before_the_first_update(patches)
     _save_empty_fsdp_shards(patches)
+    _save_padded_buckets_in_place(patches)
     _count_steps_of_empty_optimizers(patches)
     _count_steps_of_empty_groups(patches)
     _load_beside_empty_groups(patches)
@@ -240,3 +241,17 @@ def _count_steps_of_empty_optimizers(patches: Patches) -> None:
         return described
 
     patches.wrap(ChainedOptimizer, "sharded_state_dict", with_the_largest_count)
+
+
+def _save_padded_buckets_in_place(patches: Patches) -> None:
+    """Before 0.21, a fully reshardable save drops each bucket's padding, and then cuts as if it were there."""
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    def with_the_padding(call: Callable[[], Any], given: dict[str, Any]) -> Any:
+        with Patches() as inside:
+            for buffer in given["self"].buffers:
+                for each in (buffer, *buffer.buckets):
+                    inside.set(each, "numel_unpadded", each.grad_data.numel())
+            return call()
+
+    patches.wrap(DistributedOptimizer, "sharded_param_state_fully_reshardable", with_the_padding)

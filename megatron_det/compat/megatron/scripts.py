@@ -137,7 +137,7 @@ def _use_built_helpers(patches: Patches) -> None:
             return
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    patches.set(utils, "compile_helpers", lambda: None)
+    patches.wrap(utils, "compile_helpers", lambda call, given: None)
 
 
 def know_our_backends(handler: Any, patches: Patches) -> None:

@@ -35,6 +35,10 @@ def test_an_moe_job_on_eight_ranks_is_continued_by_one_process(tmp_path):
     job = f"{flags} {TP2} {PP2} {EP2} {SHARDED} --reference-layout tp=2 {saving(tmp_path)}"
     whole = logged(tmp_path / "whole", 8, job)
     assert logged(tmp_path / "continued", 1, f"{flags} --layout-invariant {loading(tmp_path)}") == whole[1:]
+    path = tmp_path / "saves/iter_0000001/megatron_det.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"state": "0" * 16}))
+    with pytest.raises(RankError, match="was saved with the digest"):  # no layout excuses another state
+        launch(1, f"{flags} --layout-invariant {loading(tmp_path)}")
     control = logged(tmp_path / "control", 1, f"{flags} --layout-invariant --exit-interval 1")
     assert control[0]["state"] != whole[0]["state"]
 

@@ -1,0 +1,96 @@
+"""Megatron-Bridge's own recipes, shrunk: four ranks train, and one process goes on from their checkpoint."""
+
+import importlib.util
+import json
+import sys
+import warnings
+
+import pytest
+
+from megatron_det.errors import DeterminismWarning
+from megatron_det.testing import ranks, run_on_ranks
+
+from ..trainer.runs import steps
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("megatron.bridge"), reason="needs Megatron-Bridge"
+)
+
+
+@pytest.fixture(autouse=True)
+def _forked_with_bridge_loaded(monkeypatch):
+    monkeypatch.setattr(ranks, "_PRELOADED", (*ranks._PRELOADED, "megatron.bridge.recipes"))
+
+
+def _recipe(name):
+    from megatron.bridge import recipes
+
+    if name == "gpt":
+        return recipes.vanilla_gpt_pretrain_config()
+    config = recipes.olmoe_7b_pretrain_config()
+    vars(config.model).update(
+        num_moe_experts=4, moe_router_topk=2, moe_ffn_hidden_size=32, expert_model_parallel_size=1
+    )
+    config.model.pipeline_model_parallel_layout = None
+    # Layout invariance refuses the precision-aware optimizer.
+    single = config.optimizer.main_params_dtype
+    vars(config.optimizer).update(
+        use_precision_aware_optimizer=False,
+        main_grads_dtype=single,
+        exp_avg_dtype=single,
+        exp_avg_sq_dtype=single,
+    )
+    return config
+
+
+def _train(name, flags, model, checkpoint):
+    from megatron.bridge.training.gpt_step import forward_step
+    from megatron.bridge.training.pretrain import pretrain
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+
+    import megatron_det
+
+    MockGPTLowLevelDataset.size = 300
+    config = _recipe(name)
+    sizes = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 64, "kv_channels": 8, "vocab_size": None}
+    vars(config.model).update(sizes | model, num_attention_heads=4, num_query_groups=4, seq_length=16)
+    config.model.cross_entropy_loss_fusion = False
+    vars(config.train).update(train_iters=4, micro_batch_size=1, global_batch_size=8)
+    vars(config.validation).update(eval_interval=3, eval_iters=1)
+    vars(config.dataset).update(seq_length=16, num_workers=0, persistent_workers=False, split="8,1,1")
+    vars(config.logger).update(tensorboard_dir=None, log_params_norm=True)
+    vars(config.checkpoint).update({"save": None, "load": None, "save_interval": 2} | checkpoint)
+    config.scheduler.lr_warmup_iters, config.tokenizer.vocab_size = 1, 255
+    sys.argv = ["recipe.py"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pretrain(config, forward_step, callbacks=[megatron_det.BridgeCallback(*flags.split())])
+    megatron_det.detach()
+    return [str(each.message) for each in caught if each.category is DeterminismWarning]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "reference"),
+    [
+        ("gpt", {"tensor_model_parallel_size": 2}, "dp=2,tp=2,ep=1"),
+        ("moe", {"pipeline_model_parallel_size": 2}, "dp=2,tp=1,ep=1"),
+    ],
+    ids=["gpt", "moe"],
+)
+def test_one_process_continues_a_recipe_with_the_same_bits(name, layout, reference, tmp_path):
+    def train(run, count, flags, model=(), **checkpoint):
+        flags += f" --run-dir {tmp_path / run}"
+        model = {"sequence_parallel": name == "gpt", **dict(model)}
+        said = run_on_ranks(_train, count, name, flags, model, checkpoint, backend=None)[0]
+        return steps(tmp_path / run), [text for text in said if "the bits" in text.lower()]
+
+    saves = {"load": str(tmp_path / "saves"), "ckpt_step": 2}
+    whole, _ = train("whole", 4, "--reference-layout current", layout, save=saves["load"])
+    metadata = json.loads((tmp_path / "saves/iter_0000002/megatron_det.json").read_text())
+    assert metadata["settings"]["reference_layout"] == reference
+    assert {"lm loss", "grad-norm", "params-norm", "validation lm loss", "state"} <= whole[2].keys()
+    assert ("load_balancing_loss" in whole[2]) == (name == "moe")
+
+    assert train("continued", 1, "--reference-layout current", **saves) == (whole[2:], [])
+    control, (warning,) = train("control", 1, "--deterministic-collectives", **saves)
+    assert control[0]["state"] != whole[2]["state"] and "guarantee was layout-invariant" in warning
