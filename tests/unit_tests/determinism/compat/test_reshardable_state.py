@@ -6,7 +6,8 @@ from ..trainer.runs import SHARDED, steps, train
 
 
 def _save_and_resume(folder):
-    flags = f"--deterministic-mode --num-layers 1 --train-iters 2 {SHARDED} --overlap-grad-reduce --ddp-bucket-size 1000"
+    flags = f"--deterministic-mode --num-layers 1 --train-iters 2 {SHARDED}"
+    flags += " --overlap-grad-reduce --ddp-bucket-size 1000"
     train(f"{flags} --run-dir {folder}/whole --save {folder}/saves --save-interval 1")
     return train(f"{flags} --run-dir {folder}/resumed --load {folder}/saves --ckpt-step 1")
 

@@ -51,7 +51,7 @@ def draw(seed, *, engine):
         f"--train-iters {STEPS} --lr-warmup-iters 1 --lr-decay-style cosine --clip-grad {rng.choice([0, 0.3, 1])}",
         f"--hidden-dropout {rng.choice([0, 0.1])} --attention-dropout {rng.choice([0, 0.1])}",
         rng.choice(["", "", "--bf16", "--bf16", "--fp16 --initial-loss-scale 256 --loss-scale-window 1"]),
-        rng.choice(["--swiglu", "--quick-geglu"])
+        rng.choice(["--swiglu", "--quick-geglu --no-bias-gelu-fusion"])
         if gated
         else rng.choice(["", "", "--squared-relu --no-bias-gelu-fusion"]),
         sometimes(0.4, "--no-bias-gelu-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion"),
