@@ -62,13 +62,13 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     for config in filter(_needs_flag, configs):
         config.deterministic_mode = True
     torch.use_deterministic_algorithms(True)
-    compiled.deterministic_on_every_thread()
+    compiled.deterministic_on_every_thread(_patches)
     # Filling every torch.empty costs a kernel launch, and changes no bit of a correct program.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
-    autotune.pin_triton_kernels()
+    autotune.pin_triton_kernels(_patches)
     if stack.gpu_in_use():  # The CPU layer compiles none of Megatron's functions.
         expert_sums.run_eagerly(_patches)
     _enabled = report.guarantee

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import gc
 import itertools
 import logging
@@ -89,20 +90,17 @@ def _phases(
     }
     wait = _settle if settle else lambda: None
 
-    def ranged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def ranged(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        wait()
+        with ranges.named(name):
+            result = function(*args, **kwargs)
             wait()
-            with ranges.named(name):
-                result = function(*args, **kwargs)
-                wait()
-            return result
-
-        return call
+        return result
 
     with Patches() as patches:
         for name, (owner, attribute) in places.items():
             if owner is not None:
-                patches.set(owner, attribute, ranged(name, getattr(owner, attribute)))
+                patches.around(owner, attribute)(functools.partial(ranged, name))
         yield list(places)
 
 

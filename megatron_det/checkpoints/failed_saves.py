@@ -51,21 +51,18 @@ def errors_at_the_end() -> Iterator[None]:
     """Take every rank through all of a synchronous save's collectives, and only then raise an `OSError`."""
     errors: list[Exception] = []
 
-    def put_off(write: Callable[..., None]) -> Callable[..., None]:
-        def noting(*args: Any, **kwargs: Any) -> None:
-            try:
-                write(*args, **kwargs)
-            except (OSError, RuntimeError) as error:  # torch.save raises either
-                errors.append(error)
-
-        return noting
+    def put_off(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            write(*args, **kwargs)
+        except (OSError, RuntimeError) as error:  # torch.save raises either
+            errors.append(error)
 
     with Patches() as patches, as_os_errors():
         for module, kind, name in _WRITTEN_ALONE:
             owner = sys.modules.get(f"{_PACKAGE}.{module}")
             owner = getattr(owner, kind, None) if kind else owner
             if hasattr(owner, name):
-                patches.set(owner, name, put_off(getattr(owner, name)))
+                patches.around(owner, name)(put_off)
         yield
     if errors:
         raise OSError(_first_line(errors[0]))

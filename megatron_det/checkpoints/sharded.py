@@ -123,12 +123,12 @@ def load_any_optimizer(patches: Patches) -> None:
     """Let a script resume at another EP size, and with the distributed optimizer switched on or off."""
     from megatron.core import dist_checkpointing
 
-    load, read_metadata = dist_checkpointing.load, dist_checkpointing.load_content_metadata
-
-    def metadata(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    @patches.around(dist_checkpointing, "load_content_metadata")
+    def metadata(read_metadata: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**RESHARDABLE, **(read_metadata(*args, **kwargs) or {})}
 
-    def load_across(wanted: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(dist_checkpointing, "load")
+    def load_across(load: Any, wanted: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
         saved = (
             dist_checkpointing.load_common_state_dict(directory).get("optimizer")
             if "optimizer" in wanted
@@ -138,6 +138,3 @@ def load_any_optimizer(patches: Patches) -> None:
             return load(wanted, directory, *args, **kwargs)
         optimizer_state = load_optimizer_state(wanted.pop("optimizer"), directory)
         return {**load(wanted, directory, *args, **kwargs), "optimizer": optimizer_state}
-
-    patches.set(dist_checkpointing, "load_content_metadata", metadata)
-    patches.set(dist_checkpointing, "load", load_across)

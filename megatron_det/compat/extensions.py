@@ -1,7 +1,6 @@
 """One clear message when Transformer Engine cannot load, or Apex's fused weight gradients are missing."""
 
 import contextlib
-import functools
 import importlib.util
 import os
 import subprocess
@@ -76,15 +75,12 @@ def explain_missing_apex(patches: Patches) -> None:
 
     if layers._grad_accum_fusion_available:
         return
-    build = layers.ColumnParallelLinear.__init__
 
-    @functools.wraps(build)
-    def explained(*args: Any, **kwargs: Any) -> None:
+    @patches.around(layers.ColumnParallelLinear, "__init__")
+    def explained(build: Any, *args: Any, **kwargs: Any) -> None:
         try:
             build(*args, **kwargs)
         except RuntimeError as error:
             if "fused_weight_gradient_mlp_cuda" in str(error):
                 raise InputError(FUSION_NEEDS_APEX) from error
             raise
-
-    patches.set(layers.ColumnParallelLinear, "__init__", explained)

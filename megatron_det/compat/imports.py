@@ -14,13 +14,13 @@ def when_imported(patches: Patches, name: str, then: Callable[[ModuleType], None
     if module := sys.modules.get(name):
         then(module)
         return
-    sys.meta_path.insert(0, finder := _Finder(name, then))
+    sys.meta_path.insert(0, finder := _Finder(name, then, patches))
     patches.on_undo(lambda: sys.meta_path.remove(finder))
 
 
 class _Finder:
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self._name, self._then, self._is_asking = name, then, False
+    def __init__(self, name: str, then: Callable[[ModuleType], None], patches: Patches) -> None:
+        self._name, self._then, self._patches, self._is_asking = name, then, patches, False
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != self._name or self._is_asking:
@@ -29,12 +29,11 @@ class _Finder:
             patches.set(self, "_is_asking", True)
             spec: Any = importlib.util.find_spec(name)
         if spec and spec.loader:
-            execute = spec.loader.exec_module
 
-            def exec_module(module: ModuleType) -> None:
+            @self._patches.around(spec.loader, "exec_module")
+            def exec_module(execute: Any, module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # a loader may serve other modules too
                     self._then(module)
 
-            spec.loader.exec_module = exec_module
         return spec

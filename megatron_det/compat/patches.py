@@ -5,11 +5,12 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, MutableMapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Self, TypeVar
 
 _ABSENT = object()
 
+F = TypeVar("F", bound=Callable[..., Any])
 Call = Callable[[], Any]
 Given = dict[str, Any]
 Hook = Callable[[Call, Given], Any]
@@ -29,6 +30,21 @@ class Patches:
         self._undoers.append(
             lambda: delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
         )
+
+    def around(self, owner: object, name: str) -> Callable[[F], F]:
+        """A decorator for a function that takes the place of this one attribute, and gets the original first."""
+        original = getattr(owner, name)
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+
+        def install(function: F) -> F:
+            @functools.wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                return function(original, *args, **kwargs)
+
+            self.set(owner, name, staticmethod(patched) if is_static else patched)
+            return function
+
+        return install
 
     def wrap(self, owner: object, name: str, around: Hook) -> None:
         """Put `around` in place of a class's or module's function, and of each import of a module's by name."""
@@ -82,3 +98,23 @@ class Patches:
 
     def __exit__(self, *exc_info: object) -> None:
         self.undo()
+
+
+class SharedPatches:
+    """Patches that stay for as long as they have `users`, who may come and go in any order."""
+
+    def __init__(self, install: Callable[[Patches], object]) -> None:
+        self._install, self._patches = install, Patches()
+        self.users: list[Any] = []
+
+    @contextlib.contextmanager
+    def used_by(self, user: object) -> Iterator[None]:
+        if not self.users:
+            self._install(self._patches)
+        self.users.append(user)
+        try:
+            yield
+        finally:
+            self.users.remove(user)
+            if not self.users:
+                self._patches.undo()

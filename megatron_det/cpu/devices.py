@@ -95,13 +95,13 @@ def _moves_to_cpu(to: Callable[..., Any]) -> Callable[..., Any]:
 
 def _map_devices(patches: Patches) -> None:
     # torch builds these tables of its factories on first use, by identity: let it see the real ones.
-    from torch.jit._builtins import _register_builtin
+    from torch.jit._builtins import _get_builtin_table
     from torch.utils._device import _device_constructors
 
     _device_constructors()
     for name in _FACTORIES:
         patches.set(torch, name, _on_cpu(getattr(torch, name)))
-        _register_builtin(getattr(torch, name), f"aten::{name}")
+        patches.set_item(_get_builtin_table(), id(getattr(torch, name)), f"aten::{name}")
     for name in _TENSOR_FACTORIES:
         patches.set(torch.Tensor, name, _on_cpu(getattr(torch.Tensor, name)))
     patches.set(torch.Tensor, "to", _moves_to_cpu(torch.Tensor.to))
@@ -124,13 +124,11 @@ def _map_devices(patches: Patches) -> None:
     # Megatron's FSDP adapters ask for a "cuda" mesh.
     from torch.distributed.device_mesh import DeviceMesh
 
-    from_group = DeviceMesh.from_group
-
-    @functools.wraps(from_group)
-    def mesh_from_group(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+    @patches.around(DeviceMesh, "from_group")
+    def mesh_from_group(
+        from_group: Any, group: Any, device_type: str, *args: Any, **kwargs: Any
+    ) -> DeviceMesh:
         return from_group(group, "cpu", *args, **kwargs)
-
-    patches.set(DeviceMesh, "from_group", staticmethod(mesh_from_group))
 
 
 def _map_random_state(patches: Patches) -> None:

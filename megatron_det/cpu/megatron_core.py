@@ -79,17 +79,16 @@ def _scale_fsdp_gradients_first(patches: Patches) -> None:
     """In fp32, Megatron-FSDP scales with NCCL's PREMUL_SUM, which gloo lacks."""
     if (buffers := faults.fsdp_buffers()) is None:
         return
-    preprocess = buffers.gradient_reduce_preprocessing
 
-    @functools.wraps(preprocess)
-    def scale_first_on_gloo(grad_data: torch.Tensor, scaling_factor: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(buffers, "gradient_reduce_preprocessing")
+    def scale_first_on_gloo(
+        preprocess: Any, grad_data: torch.Tensor, scaling_factor: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         op = preprocess(grad_data, scaling_factor, *args, **kwargs)
         if op == dist.ReduceOp.PREMUL_SUM:
             grad_data.data.mul_(scaling_factor)
             return dist.ReduceOp.SUM
         return op
-
-    patches.set(buffers, "gradient_reduce_preprocessing", scale_first_on_gloo)
 
 
 class _OnTheDevice(torch.overrides.TorchFunctionMode):
@@ -113,14 +112,10 @@ def _tell_offloaded_parameters_apart(patches: Patches) -> None:
     """`--optimizer-cpu-offload` makes host copies of what is on a GPU, and then needs one of all that is not."""
     from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer
 
-    split = HybridDeviceOptimizer._get_sub_optimizer_param_groups
-
-    @functools.wraps(split)
-    def as_on_a_gpu(*args: Any, **kwargs: Any) -> Any:
+    @patches.around(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups")
+    def as_on_a_gpu(split: Any, *args: Any, **kwargs: Any) -> Any:
         with _OnTheDevice():
             return split(*args, **kwargs)
-
-    patches.set(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups", as_on_a_gpu)
 
 
 def pretend_a_gpu(patches: Patches) -> None:

@@ -96,9 +96,6 @@ def _prepare(path: list[str]) -> None:
 
 def _prepare_spawned_processes(patches: Patches) -> None:
     """Saving a checkpoint spawns a process, which imports the script again, and with it Transformer Engine."""
-    get_data = multiprocessing.spawn.get_preparation_data
-    patches.set(
-        multiprocessing.spawn,
-        "get_preparation_data",
-        lambda name: {**get_data(name), __name__: _Preparation()},
+    patches.around(multiprocessing.spawn, "get_preparation_data")(
+        lambda get_data, name: {**get_data(name), __name__: _Preparation()}
     )

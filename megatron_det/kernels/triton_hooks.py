@@ -20,12 +20,9 @@ def launches(listener: Callable[[Any], None]) -> Iterator[None]:
     `torch.compile` generates or absorbs do not come this way.
     """
 
-    def heard(run: Callable[..., Any]) -> Callable[..., Any]:
-        def run_and_tell(self: Any, *args: Any, **kwargs: Any) -> Any:
-            listener(self.fn)
-            return run(self, *args, **kwargs)
-
-        return run_and_tell
+    def run_and_tell(run: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        listener(self.fn)
+        return run(self, *args, **kwargs)
 
     with Patches() as patches:
         if probes.triton_version():
@@ -33,7 +30,7 @@ def launches(listener: Callable[[Any], None]) -> Iterator[None]:
             if interpreter := sys.modules.get("triton.runtime.interpreter"):
                 kinds.append(interpreter.InterpretedFunction)
             for kind in kinds:
-                patches.set(kind, "run", heard(kind.run))
+                patches.around(kind, "run")(run_and_tell)
         yield
 
 
@@ -52,10 +49,8 @@ def interpret(patches: Patches) -> None:
     patches.set(torch.cuda, "get_device_properties", lambda device=None: properties)
 
     # There is no clock to choose by, and the largest blocks need the fewest programs.
-    run = autotuner.Autotuner.run
 
-    def run_largest(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(autotuner.Autotuner, "run")
+    def run_largest(run: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         self.configs = [max(self.configs, key=lambda config: math.prod(config.kwargs.values()))]
         return run(self, *args, **kwargs)
-
-    patches.set(autotuner.Autotuner, "run", run_largest)

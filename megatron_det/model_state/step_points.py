@@ -85,13 +85,10 @@ def before_reduction(chunk: Any, see: Callable[[Tensor, Tensor], None], patches:
 
 
 def before_call(owner: Any, method: str, action: Callable[[], None], patches: Patches) -> None:
-    original = getattr(owner, method)
-
-    def preceded(*args: Any, **kwargs: Any) -> Any:
+    @patches.around(owner, method)
+    def preceded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         action()
         return original(*args, **kwargs)
-
-    patches.set(owner, method, preceded)
 
 
 def before_update(optimizer: Any, see: Callable[[Any], None], patches: Patches) -> None:
@@ -144,9 +141,3 @@ def is_replicated_over_tp(shard: Shard) -> bool:
 def gathers_late(chunk: nn.Module) -> bool:
     """Whether other ranks' shards of the parameters are still one update old when a step ends."""
     return bool(getattr(vars(chunk).get("ddp_config"), "overlap_param_gather", False))
-
-
-def whole_weights(parameter: Any) -> Tensor:
-    return (
-        parameter.detach().dequantize() if is_a(parameter, "QuantizedTensor", "Float8Tensor") else parameter
-    )

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from megatron_det.compat.megatron.optimizers import local_values
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError, ReplicaDriftError
 from megatron_det.model_state import aux_state, step_points
@@ -148,7 +149,7 @@ def _expert_bias(of_router: Shard) -> Shard:
 
 def _whole(shard: Shard) -> Shard:
     parameter = shard.of.parameter
-    weights = functools.partial(step_points.whole_weights, parameter)
+    weights = functools.partial(local_values, parameter)
     return dataclasses.replace(
         shard, offset=0, numel=parameter.numel(), weights=weights, main=None, optimizer=None
     )

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.runtime import native_writers
 from megatron_det.runtime.request_variable import Request
@@ -24,6 +25,8 @@ _CACHES = (
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
 )
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
+patches = Patches()
 
 
 def python_path(env: Mapping[str, str]) -> str:
@@ -42,7 +45,7 @@ def install_if_requested() -> None:
 def _install(began: int) -> None:
     guard = _Guard(began)
     sys.addaudithook(guard.audit)
-    native_writers.before_writing(guard.check_write)
+    native_writers.before_writing(guard.check_write, patches)
 
 
 class _Guard:

@@ -23,23 +23,18 @@ _WRITERS = {
 }
 
 
-def before_writing(check: Callable[[Any], None]) -> None:
-    """Call `check(file)` before each of them, for the rest of the process."""
-    patches = Patches()
+def before_writing(check: Callable[[Any], None], patches: Patches) -> None:
+    """Call `check(file)` before each of them."""
 
-    def checked(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def write(*args: Any, **kwargs: Any) -> Any:
-            check(args[1] if len(args) > 1 else kwargs.get("filename") or kwargs.get("where"))
-            return original(*args, **kwargs)
-
-        return write
+    def checked(write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        check(args[1] if len(args) > 1 else kwargs.get("filename") or kwargs.get("where"))
+        return write(*args, **kwargs)
 
     def patch(names: tuple[str, ...], module: Any) -> None:
         for *path, name in (each.split(".") for each in names):
             owner = functools.reduce(lambda outer, part: getattr(outer, part, None), path, module)
             if hasattr(owner, name) and owner is not None:
-                patches.set(owner, name, checked(getattr(owner, name)))
+                patches.around(owner, name)(checked)
 
     for module, names in _WRITERS.items():
         when_imported(patches, module, functools.partial(patch, names))

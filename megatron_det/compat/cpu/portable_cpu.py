@@ -7,7 +7,6 @@ profile pins one choice for each. It applies to every torch version. Importing t
 import os
 import platform
 import sys
-import types
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,7 +67,7 @@ def enable() -> None:
     torch.set_num_threads(1)
     onednn = bool(torch.backends.mkldnn.enabled)
     _set_onednn(False)
-    _patches.keep(types.SimpleNamespace(remove=lambda: _set_onednn(onednn)))
+    _patches.on_undo(lambda: _set_onednn(onednn))
     round_square_roots_correctly(_patches)
 
 
@@ -126,7 +125,7 @@ def round_square_roots_correctly(patches: Patches) -> None:
         return root
 
     library = torch.library.Library("aten", "IMPL")
-    patches.keep(types.SimpleNamespace(remove=library._destroy))
+    patches.on_undo(library._destroy)
     kernels = {name: replacing(name) for name in ("sqrt", "sqrt_", "sqrt.out")}
     # torch sends x ** 0.5 to the same MKL function, without passing through the dispatcher.
     kernels["pow.Tensor_Scalar"] = with_half_as_root("pow.Tensor_Scalar", torch.sqrt)

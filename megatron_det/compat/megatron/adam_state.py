@@ -1,7 +1,6 @@
 """Checkpoints of an Adam that has no state yet, or none for some parameters. This holds from 0.16 to 0.21."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -85,10 +84,8 @@ def _resume_torch_adam(patches: Patches) -> None:
     """
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
-
-    @functools.wraps(state_dict)
-    def describe(self: Any) -> Any:
+    @patches.around(DistributedOptimizer, "state_dict")
+    def describe(state_dict: Any, self: Any) -> Any:
         if not self.ddp_config.use_megatron_fsdp and isinstance(self.optimizer, torch.optim.Adam):
             start(self.optimizer)
             if not self.optimizer.state:  # it has no parameter here, and Megatron insists on a count
@@ -97,23 +94,19 @@ def _resume_torch_adam(patches: Patches) -> None:
                     return state_dict(self)
         return state_dict(self)
 
-    @functools.wraps(load_state_dict)
-    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(DistributedOptimizer, "load_state_dict")
+    def load(load_state_dict: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         load_state_dict(self, *args, **kwargs)
         for state in self.optimizer.state.values():
             if torch.is_tensor(state.get("step")):
                 state["step"] = state["step"].clone()
 
+    @patches.around(DistributedOptimizer, "_set_main_param_and_optimizer_states")
     @torch.no_grad()  # in fp32, the main parameters are views of the model's
-    def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+    def set_states(set_parameter_states: Any, self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
         if isinstance(self.optimizer, torch.optim.Adam):
             tensors = {**tensors, "step": self._get_main_param_and_optimizer_states(parameter).get("step")}
         set_parameter_states(self, parameter, tensors)
-
-    set_parameter_states = DistributedOptimizer._set_main_param_and_optimizer_states
-    patches.set(DistributedOptimizer, "_set_main_param_and_optimizer_states", set_states)
-    patches.set(DistributedOptimizer, "state_dict", describe)
-    patches.set(DistributedOptimizer, "load_state_dict", load)
 
 
 def _save_before_the_first_update(patches: Patches) -> None:
@@ -121,29 +114,20 @@ def _save_before_the_first_update(patches: Patches) -> None:
     from megatron.core.optimizer import optimizer as plain
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    def started(describe: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(describe)
-        def with_state(self: Any, *args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(describe).bind(self, *args, **kwargs).arguments
-            if given.get("is_loading") or (inner := optimizers.inner_optimizer(self)) is None:
-                return describe(self, *args, **kwargs)
-            start(inner)
-            described = describe(self, *args, **kwargs)
-            if (
-                isinstance(inner, torch.optim.Adam)
-                and inner.state
-                and not isinstance(self, DistributedOptimizer)
-            ):
-                # 0.16 leaves out a count of 0, and torch loads no state without a count.
-                described.get("optimizer", described)["state"].setdefault("common_step", torch.zeros(()))
-            return described
-
-        return with_state
+    @patches.around(DistributedOptimizer, "get_parameter_state_dp_zero")  # for the `torch` format
+    def with_state(describe: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(describe).bind(self, *args, **kwargs).arguments
+        if given.get("is_loading") or (inner := optimizers.inner_optimizer(self)) is None:
+            return describe(self, *args, **kwargs)
+        start(inner)
+        described = describe(self, *args, **kwargs)
+        if isinstance(inner, torch.optim.Adam) and inner.state and not isinstance(self, DistributedOptimizer):
+            # 0.16 leaves out a count of 0, and torch loads no state without a count.
+            described.get("optimizer", described)["state"].setdefault("common_step", torch.zeros(()))
+        return described
 
     for kind in (plain.FP32Optimizer, plain.Float16OptimizerWithFloat16Params, DistributedOptimizer):
-        patches.set(kind, "sharded_state_dict", started(kind.sharded_state_dict))
-    gather = DistributedOptimizer.get_parameter_state_dp_zero  # for the `torch` format
-    patches.set(DistributedOptimizer, "get_parameter_state_dp_zero", started(gather))
+        patches.around(kind, "sharded_state_dict")(with_state)
 
 
 def _save_empty_fsdp_shards(patches: Patches) -> None:
@@ -153,10 +137,8 @@ def _save_empty_fsdp_shards(patches: Patches) -> None:
     """
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    describe = DistributedOptimizer.sharded_param_state_fsdp_dtensor
-
-    @functools.wraps(describe)
-    def with_empty_shards(self: Any, is_loading: bool = False) -> Any:
+    @patches.around(DistributedOptimizer, "sharded_param_state_fsdp_dtensor")
+    def with_empty_shards(describe: Any, self: Any, is_loading: bool = False) -> Any:
         described = describe(self, is_loading)
         for group in self.optimizer.param_groups if isinstance(self.optimizer, torch.optim.Adam) else ():
             for parameter in group["params"]:
@@ -165,8 +147,6 @@ def _save_empty_fsdp_shards(patches: Patches) -> None:
                     state = _first_state(parameter, group) if is_loading else _zero_moments(parameter)
                     described["state"][self._param_name(parameter)] = state
         return described
-
-    patches.set(DistributedOptimizer, "sharded_param_state_fsdp_dtensor", with_empty_shards)
 
 
 def _count_steps_of_empty_groups(patches: Patches) -> None:
@@ -178,17 +158,14 @@ def _count_steps_of_empty_groups(patches: Patches) -> None:
 
     if issubclass(Adam, torch.optim.Adam):
         return
-    step = Adam.step
 
-    @functools.wraps(step)
-    def counting(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(Adam, "step")
+    def counting(step: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         empty = [(group, group.get("step", 0) + 1) for group in self.param_groups if not group["params"]]
         loss = step(self, *args, **kwargs)
         for group, count in empty:  # A populated group's count is a tensor if the optimizer is capturable.
             group["step"] = copy.deepcopy(next((g["step"] for g in self.param_groups if g["params"]), count))
         return loss
-
-    patches.set(Adam, "step", counting)
 
 
 def _load_beside_empty_groups(patches: Patches) -> None:
@@ -196,24 +173,21 @@ def _load_beside_empty_groups(patches: Patches) -> None:
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
     from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params as Optimizer
 
-    describe, load, key = Optimizer.sharded_state_dict, Optimizer.load_state_dict, "fp32_from_fp16_params"
+    key = "fp32_from_fp16_params"
 
-    @functools.wraps(describe)
-    def by_index(*args: Any, **kwargs: Any) -> Any:
+    @patches.around(Optimizer, "sharded_state_dict")
+    def by_index(describe: Any, *args: Any, **kwargs: Any) -> Any:
         described = describe(*args, **kwargs)
         if not all(groups := described[key]):
             populated = {index: group for index, group in enumerate(groups) if group}
             described[key] = populated or LocalNonpersistentObject(groups)
         return described
 
-    @functools.wraps(load)
-    def as_lists(self: Any, state_dict: dict[str, Any]) -> None:
+    @patches.around(Optimizer, "load_state_dict")
+    def as_lists(load: Any, self: Any, state_dict: dict[str, Any]) -> None:
         if isinstance(groups := state_dict.get(key), dict):
             state_dict[key] = [groups.get(index, []) for index in range(len(self.fp32_from_float16_groups))]
         load(self, state_dict)
-
-    patches.set(Optimizer, "sharded_state_dict", by_index)
-    patches.set(Optimizer, "load_state_dict", as_lists)
 
 
 def _count_steps_of_empty_optimizers(patches: Patches) -> None:

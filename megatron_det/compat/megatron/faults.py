@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -40,9 +39,8 @@ def _pair_batched_sends(patches: Patches) -> None:
     """
     from megatron.core.pipeline_parallel import p2p_communication
 
-    batched = p2p_communication._batched_p2p_ops
-
-    def paired(**call: Any) -> Any:
+    @patches.around(p2p_communication, "_batched_p2p_ops")
+    def paired(batched: Any, **call: Any) -> Any:
         peer = call["next_pipeline_rank"]
         if peer != call["prev_pipeline_rank"]:
             return batched(**call)
@@ -53,8 +51,6 @@ def _pair_batched_sends(patches: Patches) -> None:
         ]
         return dist.batch_isend_irecv(ops) if ops else []
 
-    patches.set(p2p_communication, "_batched_p2p_ops", paired)
-
 
 def _keep_cached_loss_mask(patches: Patches) -> None:
     """Before 0.21, the dataset masks its first sample's padding in the loss mask that it caches for all.
@@ -63,27 +59,23 @@ def _keep_cached_loss_mask(patches: Patches) -> None:
     """
     from megatron.core.datasets.gpt_dataset import GPTDataset
 
-    get_sample = GPTDataset.__getitem__
-
-    @functools.wraps(get_sample)
-    def patched_getitem(self: Any, index: Any) -> Any:
+    @patches.around(GPTDataset, "__getitem__")
+    def patched_getitem(get_sample: Any, self: Any, index: Any) -> Any:
         is_first = getattr(self, "cached_loss_mask", None) is None
         sample = get_sample(self, index)
         if is_first and getattr(self, "cached_loss_mask", None) is not None:
             self.cached_loss_mask = torch.ones_like(self.cached_loss_mask)  # no other kind is cached
         return sample
 
-    patches.set(GPTDataset, "__getitem__", patched_getitem)
-
 
 def _pass_gloo_groups(patches: Patches) -> None:
     """0.16 refuses gloo groups beside explicit ones, and 0.21 refuses their absence. Ours may have either."""
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-    setup = ProcessGroupCollection.setup_process_groups_for_optimizer
-
-    @functools.wraps(setup)
-    def with_gloo(pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True) -> Any:
+    @patches.around(ProcessGroupCollection, "setup_process_groups_for_optimizer")
+    def with_gloo(
+        setup: Any, pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True
+    ) -> Any:
         if not (use_gloo_process_groups and hasattr(pg_collection, "check_twins")):
             return setup(pg_collection, model_chunks, use_gloo_process_groups)
         pg_collection.check_twins()
@@ -92,8 +84,6 @@ def _pass_gloo_groups(patches: Patches) -> None:
             "intra_dp_cp_group_gloo": pg_collection.intra_dp_cp_gloo,
             "intra_expt_dp_group_gloo": pg_collection.intra_expt_dp_gloo,
         }
-
-    patches.set(ProcessGroupCollection, "setup_process_groups_for_optimizer", staticmethod(with_gloo))
 
 
 def _bind_router_gemm(patches: Patches) -> None:
@@ -117,13 +107,11 @@ def _skip_lone_reduction(patches: Patches) -> None:
     """Over one rank, this reduction returns a view, to which a local expert may not add its bias (0.16 to 0.21)."""
     from megatron.core.tensor_parallel import layers
 
-    reduce = layers.reduce_from_tensor_model_parallel_region
-
-    @functools.wraps(reduce)
-    def unless_alone(input_: torch.Tensor, group: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+    @patches.around(layers, "reduce_from_tensor_model_parallel_region")
+    def unless_alone(
+        reduce: Any, input_: torch.Tensor, group: Any = None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         return input_ if group is not None and group.size() == 1 else reduce(input_, group, *args, **kwargs)
-
-    patches.set(layers, "reduce_from_tensor_model_parallel_region", unless_alone)
 
 
 def _allow_sequence_parallel_norms(patches: Patches) -> None:
@@ -133,10 +121,8 @@ def _allow_sequence_parallel_norms(patches: Patches) -> None:
     """
     from megatron.core.models.backends import WrappedTorchNorm as Norm
 
-    new = Norm.__new__
-
-    @functools.wraps(new)
-    def marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(Norm, "__new__")
+    def marked(new: Any, cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
         if not config.sequence_parallel:
             return new(cls, config, *args, **kwargs)
         unsplit = copy.copy(config)
@@ -145,8 +131,6 @@ def _allow_sequence_parallel_norms(patches: Patches) -> None:
         for parameter in norm.parameters():
             parameter.sequence_parallel = True
         return norm
-
-    patches.set(Norm, "__new__", staticmethod(marked))
 
 
 def _name_a_class_for_fsdp(patches: Patches) -> None:
@@ -160,15 +144,11 @@ def _find_stragglers_on_the_gpu(patches: Patches) -> None:
     """`--log-straggler` (0.16 to 0.21) broadcasts a host tensor unless the backend is named exactly nccl."""
     from megatron.core.utils import StragglerDetector
 
-    configure = StragglerDetector.configure
-
-    @functools.wraps(configure)
-    def on_our_backend(self: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(StragglerDetector, "configure")
+    def on_our_backend(configure: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         configure(self, *args, **kwargs)
         if dist.is_initialized() and dist.get_backend() == "det_nccl":
             self.dev = torch.cuda.current_device()
-
-    patches.set(StragglerDetector, "configure", on_our_backend)
 
 
 def _free_permuted_tokens(patches: Patches) -> None:
@@ -178,10 +158,10 @@ def _free_permuted_tokens(patches: Patches) -> None:
     """
     from megatron.core.transformer.moe import token_dispatcher
 
-    unpermute, zero = token_dispatcher.unpermute, torch.zeros((), device="cpu")
+    zero = torch.zeros((), device="cpu")
 
-    @functools.wraps(unpermute)
-    def keeping_the_shape(*args: Any, **kwargs: Any) -> Any:
+    @patches.around(token_dispatcher, "unpermute")
+    def keeping_the_shape(unpermute: Any, *args: Any, **kwargs: Any) -> Any:
         tokens = unpermute(*args, **kwargs)
         node = tokens.grad_fn
         if node is not None and node.name() == "ToCopyBackward0":
@@ -192,8 +172,6 @@ def _free_permuted_tokens(patches: Patches) -> None:
             ):  # Recompute or offloading has taken it with hooks of its own.
                 node._raw_saved_source.register_hooks(torch.Tensor.size, zero.expand)
         return tokens
-
-    patches.set(token_dispatcher, "unpermute", keeping_the_shape)
 
 
 def fsdp_buffers() -> Any:
@@ -212,30 +190,23 @@ def _wait_for_fsdp_on_gloo(patches: Patches) -> None:
     """
     if (buffers := fsdp_buffers()) is None:
         return
-    coalescing = buffers._coalescing_manager
 
-    @functools.wraps(coalescing)
+    @patches.around(buffers, "_coalescing_manager")
     @contextlib.contextmanager
-    def waiting(group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def waiting(coalescing: Any, group: Any = None, *args: Any, **kwargs: Any) -> Iterator[Any]:
         with coalescing(group, *args, **kwargs) as manager:
             yield manager
         backend = dist.get_backend(group)
         if "nccl" not in backend and "gloo" in backend:
             manager.wait()
 
-    patches.set(buffers, "_coalescing_manager", waiting)
-
 
 def _gather_bytes_on_gloo(patches: Patches) -> None:
     """With FP8 weights, DDP (0.16 to 0.21) gathers buckets of two types in one call, and gloo converts them to one."""
     from megatron.core.distributed import param_and_grad_buffer
 
-    gather = param_and_grad_buffer.dist_all_gather_func
-
-    @functools.wraps(gather)
-    def as_bytes(whole: torch.Tensor, mine: torch.Tensor, group: Any, **options: Any) -> Any:
+    @patches.around(param_and_grad_buffer, "dist_all_gather_func")
+    def as_bytes(gather: Any, whole: torch.Tensor, mine: torch.Tensor, group: Any, **options: Any) -> Any:
         if dist.get_backend(group) == "gloo":
             whole, mine = whole.view(torch.uint8), mine.view(torch.uint8)
         return gather(whole, mine, group=group, **options)
-
-    patches.set(param_and_grad_buffer, "dist_all_gather_func", as_bytes)

@@ -1,6 +1,5 @@
 """Gradient-accumulation fusion, where Megatron (0.16 to 0.21) loses a term. Such a run repeats, and is wrong."""
 
-import functools
 import sys
 from typing import Any
 
@@ -21,17 +20,13 @@ def _tie_the_embedding_of_mtp(patches: Patches) -> None:
     """
     from megatron.core.models.common.language_module.language_module import LanguageModule
 
-    set_up = LanguageModule.setup_embeddings_and_output_layer
-
-    @functools.wraps(set_up)
-    def marking(self: Any) -> None:
+    @patches.around(LanguageModule, "setup_embeddings_and_output_layer")
+    def marking(set_up: Any, self: Any) -> None:
         set_up(self)
         if self.share_embeddings_and_output_weights and getattr(self, "mtp_process", False):
             self.shared_embedding_or_output_weight().zero_out_wgrad = True
             if self.post_process:
                 self.output_layer.weight = None
-
-    patches.set(LanguageModule, "setup_embeddings_and_output_layer", marking)
 
 
 def _unfuse_what_fsdp_overwrites(patches: Patches) -> None:
@@ -41,10 +36,9 @@ def _unfuse_what_fsdp_overwrites(patches: Patches) -> None:
     """
     if (fsdp := sys.modules.get("megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp")) is None:
         return
-    wrap = fsdp.MegatronFSDP.__init__
 
-    @functools.wraps(wrap)
-    def unfusing(self: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(fsdp.MegatronFSDP, "__init__")
+    def unfusing(wrap: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         wrap(self, *args, **kwargs)
         modules = list(self.module.modules())
         reused = [inner for module in modules for part in _reused(module) for inner in part.modules()]
@@ -52,8 +46,6 @@ def _unfuse_what_fsdp_overwrites(patches: Patches) -> None:
             for switch in ("gradient_accumulation_fusion", "fuse_wgrad_accumulation"):
                 if vars(module).get(switch):
                     setattr(module, switch, False)
-
-    patches.set(fsdp.MegatronFSDP, "__init__", unfusing)
 
 
 def _accumulates_in_place(module: Any) -> bool:

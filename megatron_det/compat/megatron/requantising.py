@@ -1,6 +1,5 @@
 """Loading quantised weights with the scales that they were saved with."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,18 +15,13 @@ def requantise_on_load(patches: Patches) -> None:
     if hasattr(DistributedOptimizer, "quantize_and_sync_model_params_from_main_params"):
         return
 
-    def then_quantise(load: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(load)
-        def loading(self: Any, *args: Any, **kwargs: Any) -> None:
-            load(self, *args, **kwargs)
-            if self.ddp_config.fp8_param_gather or getattr(self.ddp_config, "fp4_param_gather", False):
-                _quantise(self)
-
-        return loading
+    def then_quantise(load: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+        load(self, *args, **kwargs)
+        if self.ddp_config.fp8_param_gather or getattr(self.ddp_config, "fp4_param_gather", False):
+            _quantise(self)
 
     for form in ("dp_zero", "dp_reshardable", "fully_reshardable", "fs_model_space"):
-        name = f"load_parameter_state_from_{form}"
-        patches.set(DistributedOptimizer, name, then_quantise(getattr(DistributedOptimizer, name)))
+        patches.around(DistributedOptimizer, f"load_parameter_state_from_{form}")(then_quantise)
 
 
 @torch.no_grad()

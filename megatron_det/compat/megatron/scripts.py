@@ -145,9 +145,6 @@ def know_our_backends(handler: Any, patches: Patches) -> None:
     import torch
     import torch.distributed as dist
 
-    get_device = handler.get_device
-
-    def device(local_rank: int | None = None) -> torch.device:
+    @patches.around(handler, "get_device")
+    def device(get_device: Any, local_rank: int | None = None) -> torch.device:
         return stack.device() if "det_" in dist.get_backend() else get_device(local_rank)
-
-    patches.set(handler, "get_device", device)

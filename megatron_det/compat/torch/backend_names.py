@@ -1,7 +1,6 @@
 """Where torch or Megatron go by a backend's name, and so miss ours. For every version."""
 
 import datetime
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -16,10 +15,12 @@ from megatron_det.errors import DeterminismError
 
 def accept_monitored_barrier(patches: Patches, is_ours: Callable[[Any], bool]) -> None:
     """Up to 2.13, torch allows it only on a backend named gloo, and then only on one that takes CPU tensors."""
-    original = distributed_c10d.monitored_barrier
 
-    @functools.wraps(original)
-    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+    @patches.around(dist, "monitored_barrier")
+    @patches.around(distributed_c10d, "monitored_barrier")
+    def monitored_barrier(
+        original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> None:
         if not is_ours(group):
             return original(group, timeout, wait_all_ranks)
         if isinstance(timeout, float):
@@ -28,9 +29,6 @@ def accept_monitored_barrier(patches: Patches, is_ours: Callable[[Any], bool]) -
             distributed_c10d._check_valid_timeout(timeout)
         group = group or distributed_c10d._get_default_group()
         return group.monitored_barrier(timeout, wait_all_ranks)
-
-    for owner in (dist, distributed_c10d):
-        patches.set(owner, "monitored_barrier", monitored_barrier)
 
 
 def replace_megatrons_native_groups(patches: Patches, is_ours: Callable[[Any], bool]) -> None:
@@ -41,30 +39,24 @@ def replace_megatrons_native_groups(patches: Patches, is_ours: Callable[[Any], b
     """
     signature = inspect.signature(distributed_c10d.new_group)
 
-    def wrap(original: Any) -> Any:
-        @functools.wraps(original)
-        def new_group(*args: Any, **kwargs: Any) -> Any:
-            call = signature.bind(*args, **kwargs)
-            asked = str(call.arguments.get("backend")).lower()
-            if asked not in ("nccl", "ucc") or not is_ours(None) or not _called_by_megatron():
-                return original(*args, **kwargs)
-            if asked == "ucc":
-                raise DeterminismError(
-                    f"Megatron asks for a ucc group beside {dist.get_backend()}, and its sums would have no "
-                    "fixed order. Remove --pipeline-model-parallel-comm-backend."
-                )
-            call.arguments["backend"] = dist.get_backend()
-            return original(*call.args, **call.kwargs)
-
-        return new_group
-
-    # torch's helpers, such as `new_subgroups_by_enumeration`, call the second.
-    for owner in (dist, distributed_c10d):
-        patches.set(owner, "new_group", wrap(owner.new_group))
+    @patches.around(dist, "new_group")
+    @patches.around(distributed_c10d, "new_group")  # torch's helpers, such as `new_subgroups`, call this one
+    def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        asked = str(call.arguments.get("backend")).lower()
+        if asked not in ("nccl", "ucc") or not is_ours(None) or not _called_by_megatron():
+            return original(*args, **kwargs)
+        if asked == "ucc":
+            raise DeterminismError(
+                f"Megatron asks for a ucc group beside {dist.get_backend()}, and its sums would have no "
+                "fixed order. Remove --pipeline-model-parallel-comm-backend."
+            )
+        call.arguments["backend"] = dist.get_backend()
+        return original(*call.args, **call.kwargs)
 
 
 def _called_by_megatron() -> bool:
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(3)  # above `new_group` and its patch
     while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__", "").startswith("megatron.")

@@ -5,6 +5,8 @@ from types import CodeType
 import torch
 from torch._dynamo import convert_frame, utils
 
+from megatron_det.compat.patches import Patches
+
 
 def is_compiled(function: object) -> bool:
     """`torch.compiler.disable` leaves the same mark as `torch.compile`, and one more."""
@@ -28,8 +30,8 @@ def code_objects() -> list[CodeType]:
     return [code for reference in convert_frame.input_codes.seen if (code := reference()) is not None]
 
 
-def deterministic_on_every_thread() -> None:
+def deterministic_on_every_thread(patches: Patches) -> None:
     """`use_deterministic_algorithms` tells Inductor on its own thread only, and autograd's compiles the backward."""
     from torch._inductor import config
 
-    vars(config)["_config"]["deterministic"].default = True
+    patches.set(vars(config)["_config"]["deterministic"], "default", True)

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from megatron_det.compat.patches import Patches, SharedPatches
 
 #: Called with the name of the operation, the group's global ranks (None if torch does not know them), and a
 #: message's peer in the group and tag. What it raises reaches the caller, and the operation is not made.
@@ -14,9 +16,6 @@ Listener = Callable[[str, Sequence[int] | None, int | None, int], None]
 
 #: Called with the name of an operator that is about to run, and its arguments by name.
 Interceptor = Callable[[str, dict[str, Any]], None]
-
-_interceptors: list[Interceptor] = []
-_installed = contextlib.ExitStack()
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -41,21 +40,17 @@ def watched_by(listener: Listener) -> contextlib.AbstractContextManager[None]:
     return intercepted_by(tell)
 
 
-@contextlib.contextmanager
-def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
+def intercepted_by(interceptor: Interceptor) -> contextlib.AbstractContextManager[None]:
     """Call `interceptor` before each call on a native group in this block, from any thread and from C++."""
-    if not _interceptors:
-        library = torch.library.Library("c10d", "IMPL")
-        _installed.callback(library._destroy)
-        for op in _group_ops():
-            library.impl(op, _kernel(op), "BackendSelect", with_keyset=True)
-    _interceptors.append(interceptor)
-    try:
-        yield
-    finally:
-        _interceptors.remove(interceptor)
-        if not _interceptors:
-            _installed.close()
+    return _intercepting.used_by(interceptor)
+
+
+@SharedPatches
+def _intercepting(patches: Patches) -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    patches.on_undo(library._destroy)
+    for op in _group_ops():
+        library.impl(op, _kernel(op), "BackendSelect", with_keyset=True)
 
 
 @functools.cache
@@ -71,7 +66,7 @@ def _kernel(op: Any) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False))
-        for interceptor in tuple(_interceptors):
+        for interceptor in tuple(_intercepting.users):
             interceptor(op._opname.strip("_"), given)
         # This releases the GIL. Calling the device's kernel directly would not, and would deadlock with a
         # gloo thread that holds its queue's lock while it frees a tensor.

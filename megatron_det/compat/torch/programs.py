@@ -17,14 +17,11 @@ from megatron_det.compat.patches import Patches
 
 def after_construction(patches: Patches, kind: type, see: Callable[[Any], None]) -> None:
     """Call `see(instance)` after the part of its construction that is `kind`'s."""
-    construct = vars(kind)["__init__"]
 
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(kind, "__init__")
+    def __init__(construct: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         see(self)
-
-    patches.set(kind, "__init__", __init__)
 
 
 def when_modules_get_tensors(patches: Patches, see: Callable[[nn.Module], None]) -> None:
@@ -32,20 +29,19 @@ def when_modules_get_tensors(patches: Patches, see: Callable[[nn.Module], None])
 
     `see` runs outside the program's modes, such as `torch.device("meta")`.
     """
-    restore = nn.Module.__setstate__
 
     def notice(module: nn.Module, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 see(module)
 
-    def __setstate__(self: nn.Module, state: Any) -> None:
+    @patches.around(nn.Module, "__setstate__")
+    def __setstate__(restore: Any, self: nn.Module, state: Any) -> None:
         restore(self, state)
         notice(self)
 
     patches.keep(nn.modules.module.register_module_parameter_registration_hook(notice))
     patches.keep(nn.modules.module.register_module_buffer_registration_hook(notice))
-    patches.set(nn.Module, "__setstate__", __setstate__)
 
 
 def close_connections(gloo: Any) -> None:
@@ -74,15 +70,12 @@ def before_module_calls(patches: Patches, see: Callable[[nn.Module], None]) -> N
 
 def before_backward(patches: Patches, see: Callable[[torch.Tensor], None]) -> None:
     """Call `see(loss)` when `loss.backward()` is called on a scalar. torch has no hook for that."""
-    original = torch.Tensor.backward
 
-    @functools.wraps(original)
-    def backward(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(torch.Tensor, "backward")
+    def backward(original: Any, self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.numel() == 1 and self.is_floating_point():
             see(self.detach().clone())
         return original(self, *args, **kwargs)
-
-    patches.set(torch.Tensor, "backward", backward)
 
 
 def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:

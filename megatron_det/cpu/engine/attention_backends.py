@@ -35,31 +35,25 @@ def install(patches: Patches) -> None:
 def _wait_once(patches: Patches) -> None:
     """The backward pass of 2.21's ring waits twice for each message. On gloo that waits for a second message."""
     ring = importlib.import_module(f"{_PACKAGE}.context_parallel")
-    communicate = ring.flash_attn_p2p_communicate
 
-    @functools.wraps(communicate)
-    def start(*args: Any, **kwargs: Any) -> list[Any]:
+    @patches.around(ring, "flash_attn_p2p_communicate")
+    def start(communicate: Any, *args: Any, **kwargs: Any) -> list[Any]:
         return [
             types.SimpleNamespace(wait=functools.cache(work.wait)) for work in communicate(*args, **kwargs)
         ]
-
-    patches.set(ring, "flash_attn_p2p_communicate", start)
 
 
 def _explain_the_choice(patches: Patches) -> None:
     """Version 2.21 advises installing flash-attn, which needs a GPU, and names no flag when no backend fits."""
     utils = importlib.import_module(f"{_PACKAGE}.utils")
     patches.set(utils, "_NVTE_FLASH_ATTN", 0)  # only the advice reads it
-    choose = utils.get_attention_backend
 
-    @functools.wraps(choose)
-    def choose_or_explain(attention_params: Any) -> Any:
+    @patches.around(utils, "get_attention_backend")
+    def choose_or_explain(choose: Any, attention_params: Any) -> Any:
         *choice, available = choose(attention_params)
         if not any(available):
             raise MissingKernel(_why_none(attention_params))
         return *choice, available
-
-    patches.set(utils, "get_attention_backend", choose_or_explain)
 
 
 def _why_none(params: Any) -> str:

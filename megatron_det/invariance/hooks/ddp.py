@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from megatron_det.compat.patches import Patches
+from megatron_det.compat.patches import Patches, SharedPatches
 from megatron_det.errors import DeterminismError
 
 _ALIGNMENT = 64
@@ -108,14 +108,15 @@ def writes(chunk: Any) -> list[int]:
 
 def replace_in_finalize(model: Sequence[Any], name: str, hook: Callable[..., None], patches: Patches) -> None:
     """For this model, have `finalize_model_grads` call `hook(original, ...)` in place of its step of that name."""
-    module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
-    if "can_be_replaced" not in vars(original := getattr(module, name)):
-        # It stays: it acts only on marked models, and several of those may come and go in any order.
-        @functools.wraps(original)
-        def unless_replaced(model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-            replacement = vars(model[0]).get(name)
-            (functools.partial(replacement, original) if replacement else original)(model, *args, **kwargs)
-
-        vars(unless_replaced)["can_be_replaced"] = True
-        setattr(module, name, unless_replaced)
+    patches.enter(_replaceable(name).used_by(hook))
     patches.set(model[0], name, hook)
+
+
+@functools.cache
+def _replaceable(name: str) -> SharedPatches:
+    def unless_replaced(original: Any, model: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        replacement = vars(model[0]).get(name)
+        (functools.partial(replacement, original) if replacement else original)(model, *args, **kwargs)
+
+    module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    return SharedPatches(lambda patches: patches.around(module, name)(unless_replaced))

@@ -29,10 +29,10 @@ def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> No
     """
     from megatron.core.transformer.module import MegatronModule
 
-    set_attribute = MegatronModule.__setattr__
     inside_mtp = False  # whose layers count from 1 again
 
-    def watching(module: Any, name: str, value: Any) -> None:
+    @patches.around(MegatronModule, "__setattr__")
+    def watching(set_attribute: Any, module: Any, name: str, value: Any) -> None:
         nonlocal inside_mtp
         set_attribute(module, name, value)
         if name == "layer_number" and is_a(module, *LAYERS) and not inside_mtp:
@@ -43,8 +43,6 @@ def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> No
         elif name in ("config", "decoder", "mtp") and is_a(module, "LanguageModule"):
             inside_mtp = False
             hook("embedding" if name == "config" else "head")
-
-    patches.set(MegatronModule, "__setattr__", watching)
 
 
 def seeded_modules(model: Sequence[Any]) -> Iterator[tuple[int | str, Any]]:

@@ -37,9 +37,10 @@ def replace_global_counts(counts_of: Mapping[Any, Counts], patches: Patches) -> 
     """Take the place of the global auxiliary loss's sum over the data-parallel ranks, in these routers."""
     from megatron.core.transformer.moe import router as module
 
-    count, running = module.get_tokens_per_expert_and_token_count, threading.local()
+    running = threading.local()
 
-    def replaced(*args: Any, **given: Any) -> tuple[Tensor, Any, Any]:
+    @patches.around(module, "get_tokens_per_expert_and_token_count")
+    def replaced(count: Any, *args: Any, **given: Any) -> tuple[Tensor, Any, Any]:
         if (router := vars(running).get("router")) is None:  # another loss
             return count(*args, **given)
         per_expert, local_tokens, tokens = count(*args, **given | {"reduce_group": router.tp_cp_group})
@@ -51,7 +52,6 @@ def replace_global_counts(counts_of: Mapping[Any, Counts], patches: Patches) -> 
             inside.set(running, "router", router)
             return call()
 
-    patches.set(module, "get_tokens_per_expert_and_token_count", replaced)
     for router in counts_of:
         ddp.around(router, "_apply_global_aux_loss", functools.partial(apply_the_loss, router), patches)
 

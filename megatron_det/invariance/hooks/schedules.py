@@ -18,22 +18,22 @@ def hook(divisor: int, around_backward: AroundBackward, patches: Patches) -> Non
     """
     from megatron.core.pipeline_parallel import schedules
 
-    calculate, backward = schedules.forward_step_calc_loss, schedules.backward_step
-    names = list(inspect.signature(calculate).parameters)
+    names = list(inspect.signature(schedules.forward_step_calc_loss).parameters)
     chunks: dict[int, Any] = {}
 
-    def with_the_divisor(*args: Any, **kwargs: Any) -> Any:
+    @patches.around(schedules, "forward_step_calc_loss")
+    def with_the_divisor(calculate: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs) | {"num_microbatches": divisor}
         result = calculate(**given)
         chunks[id(_first(result[0]))] = given["model"]
         return result
 
-    def in_its_context(input_tensor: Any, output_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(schedules, "backward_step")
+    def in_its_context(
+        backward: Any, input_tensor: Any, output_tensor: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         with around_backward(chunks.pop(id(_first(output_tensor)))):
             return backward(input_tensor, output_tensor, *args, **kwargs)
-
-    patches.set(schedules, "forward_step_calc_loss", with_the_divisor)
-    patches.set(schedules, "backward_step", in_its_context)
 
 
 def replace(call: Callable[..., Any], patches: Patches) -> None:

@@ -125,9 +125,8 @@ def _load_into_each(patches: Patches) -> None:
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy as Strategy
 
-    load = Strategy.load
-
-    def load_once(strategy: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(Strategy, "load")
+    def load_once(load: Any, strategy: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
         firsts = {_name(leaf): leaf for leaf in reversed(list(nested_values(wanted)))}
         loaded = load(strategy, dict(firsts), *args, **kwargs)
 
@@ -143,5 +142,3 @@ def _load_into_each(patches: Patches) -> None:
 
         with torch.no_grad():
             return dict_list_map_outplace(value, wanted)
-
-    patches.set(Strategy, "load", load_once)

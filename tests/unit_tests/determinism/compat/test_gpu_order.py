@@ -14,7 +14,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import compiled
 from megatron_det.cpu import startup
-from megatron_det.determinism import enable_deterministic_mode
+from megatron_det.determinism import enable_deterministic_mode, save_mode
 from megatron_det.invariance.hooks.threads import Threads
 from megatron_det.testing import run_on_ranks
 
@@ -24,12 +24,15 @@ def _inductors_flag_on_another_thread():
 
     with ThreadPoolExecutor(1) as pool:
         before = pool.submit(lambda: config.deterministic).result()
+        restore = save_mode()
         enable_deterministic_mode()
-        return before, pool.submit(lambda: config.deterministic).result()
+        during = pool.submit(lambda: config.deterministic).result()
+        restore()
+        return before, during, pool.submit(lambda: config.deterministic).result()
 
 
 def test_inductor_is_deterministic_on_every_thread():
-    assert run_on_ranks(_inductors_flag_on_another_thread, 1) == [(False, True)]
+    assert run_on_ranks(_inductors_flag_on_another_thread, 1) == [(False, True, False)]
 
 
 def _fused_functions():
@@ -55,7 +58,7 @@ def _compiled_under_the_mode():
         setattr(module, name, torch.compile(inspect.unwrap(getattr(module, name))))
     if hasattr(experts, "jit_fuser"):
         experts.jit_fuser = torch.compile
-    stack.gpu_in_use, autotune.pin_triton_kernels = lambda: True, lambda: None
+    stack.gpu_in_use, autotune.pin_triton_kernels = lambda: True, lambda patches: None
     enable_deterministic_mode()
     found = {name: (sums, compiled.is_compiled(getattr(module, name))) for module, name, sums in functions}
     return found, getattr(experts, "jit_fuser", None) is torch.compile

@@ -1,8 +1,11 @@
 """Each patch is needed, and can be undone."""
 
 import contextlib
+import importlib
+import re
 import subprocess
 import sys
+import traceback
 import weakref
 
 import pytest
@@ -11,7 +14,7 @@ import torch
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu import startup
-from megatron_det.testing import RankError, run_on_ranks
+from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import PP2, SHARDED, VPP, arguments, steps, train
 
@@ -22,7 +25,7 @@ def _without(module, patch):
     """Prepare again, with one patch left out."""
     startup.restore()
     with Patches() as patches:
-        patches.set(sys.modules[f"megatron_det.compat.{module}"], patch, lambda patches: None)
+        patches.set(sys.modules[f"megatron_det.{module}"], patch, lambda patches: None)
         startup.prepare()
 
 
@@ -54,7 +57,7 @@ def _restore_and_look():
     return (
         type(torch.zeros).__name__,
         torch.cuda.Stream.__module__,
-        p2p_communication._batched_p2p_ops.__module__,
+        hasattr(p2p_communication._batched_p2p_ops, "__wrapped__"),
     )
 
 
@@ -63,39 +66,65 @@ def test_restore_leaves_torch_and_megatron_as_they_were():
     assert found == (
         "builtin_function_or_method",
         "torch.cuda.streams",
-        "megatron.core.pipeline_parallel.p2p_communication",
+        False,
     )
 
 
+def _finalize_steps_as_two_models_come_and_go():
+    from megatron_det.trainer.trainer import Trainer
+
+    module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    before, found = dict(vars(module)), []
+    for trainer in [Trainer(arguments("--layout-invariant")) for _ in range(2)]:
+        trainer.run.close()
+        found.append([name for name, value in before.items() if vars(module)[name] is not value])
+    return found
+
+
+def test_finalize_model_grads_is_megatrons_own_once_the_last_model_is_detached():
+    (found,) = run_on_ranks(_finalize_steps_as_two_models_come_and_go, 1)
+    assert found == [["_allreduce_word_embedding_grads"], []]
+
+
 def _train_without(module, patch, flags):
+    """The traceback. The same flags have just trained with the patch, so nothing else is the cause."""
+    assert train(f"--train-iters 1 {flags}") == []
     _without(module, patch)
-    return train(f"--train-iters 1 {flags}")
+    try:
+        return train(f"--train-iters 1 {flags}")
+    except Exception:
+        return traceback.format_exc()
+
+
+EXPERTS = "--num-experts 2 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall"
+FAULTS = "compat.megatron.faults"
 
 
 @on_the_cpu
 @pytest.mark.parametrize(
-    ("module", "patch", "ranks", "flags"),
+    ("module", "patch", "ranks", "flags", "error"),
     [
-        ("cpu.devices", "_map_devices", 1, ""),
-        ("cpu.devices", "_map_random_state", 1, ""),
-        ("cpu.devices", "_stand_in_for_streams", 2, PP2),
-        ("cpu.devices", "_answer_device_queries", 1, ""),
         (
-            "cpu.megatron_core",
-            "_split_sizes_as_arrays",
-            2,
-            "--num-experts 2 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall",
+            "cpu.devices",
+            "_map_devices",
+            1,
+            "",
+            "Cannot access accelerator|not compiled with CUDA|NVIDIA driver",
         ),
-        ("megatron.faults", "_skip_lone_reduction", 1, "--num-experts 2"),
-        ("megatron.faults", "_bind_router_gemm", 1, "--num-experts 2"),
-        ("megatron.faults", "_pass_gloo_groups", 1, SHARDED),
+        ("cpu.devices", "_map_random_state", 1, "", "torch/cuda/random.py"),
+        ("cpu.devices", "_stand_in_for_streams", 2, PP2, r"in (synchronize|current_stream)\n|Stream"),
+        ("cpu.devices", "_answer_device_queries", 1, "", r"in current_device\n"),
+        ("cpu.megatron_core", "_split_sizes_as_arrays", 2, EXPERTS, "incompatible function arguments"),
+        (FAULTS, "_skip_lone_reduction", 1, "--num-experts 2", "is a view and is being modified inplace"),
+        (FAULTS, "_bind_router_gemm", 1, "--num-experts 2", "name 'te_general_gemm' is not defined"),
+        (FAULTS, "_pass_gloo_groups", 1, SHARDED, "Gloo process groups are not supported"),
     ],
 )
-def test_training_fails_without(module, patch, ranks, flags):
+def test_training_fails_without(module, patch, ranks, flags, error):
     if patch in ("_bind_router_gemm", "_pass_gloo_groups") and not _is_oldest():
         pytest.skip("only megatron-core 0.16 has this fault")
-    with pytest.raises(RankError):
-        run_on_ranks(_train_without, ranks, module, patch, flags)
+    for outcome in run_on_ranks(_train_without, ranks, module, patch, flags):
+        assert re.search(error, outcome or "it trained")
 
 
 def _masks_ignore_the_order():
@@ -207,7 +236,7 @@ def _grad_norms_with_batched_sends():
         return value
 
     overlapped, patched = norm(False), norm(True)
-    _without("megatron.faults", "_pair_batched_sends")
+    _without("compat.megatron.faults", "_pair_batched_sends")
     return overlapped, patched, norm(True)
 
 
@@ -222,7 +251,7 @@ def _fsdp_adapter_has_a_class():
     from megatron.core.distributed.fsdp import mcore_fsdp_adapter as adapter
 
     patched = isinstance(adapter.TELinear, type)
-    _without("megatron.faults", "_name_a_class_for_fsdp")
+    _without("compat.megatron.faults", "_name_a_class_for_fsdp")
     return patched, isinstance(adapter.TELinear, type)
 
 

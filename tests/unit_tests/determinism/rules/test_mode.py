@@ -10,8 +10,9 @@ import pytest
 from megatron_det import DeterminismError, DeterminismWarning, enable_deterministic_mode
 from megatron_det.compat import stack, started
 from megatron_det.compat.megatron import autotune
+from megatron_det.compat.patches import Patches
 from megatron_det.cpu import startup
-from megatron_det.determinism import apply_determinism_to_args, check, guarantee_in_force
+from megatron_det.determinism import apply_determinism_to_args, check, guarantee_in_force, save_mode
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.testing.ranks import run_on_ranks
@@ -161,17 +162,22 @@ def _autotune_policies():
     before = tuning.active_policy()
     stack.gpu_in_use = lambda: True
     os.environ.update(check(env={}).defaults)
-    enable_deterministic_mode()
-    pinned = tuning.active_policy().mode
+    modes = []
+    for _ in range(2):
+        restore = save_mode()
+        enable_deterministic_mode()
+        modes.append(tuning.active_policy().mode)
+        restore()
+        modes.append(tuning.active_policy().mode)
     tuning.install({"mode": "pinned", "verify_every": 7})
-    autotune.pin_triton_kernels()
-    return before, pinned, tuning.active_policy().verify_every
+    autotune.pin_triton_kernels(Patches())
+    return before, modes, tuning.active_policy().verify_every
 
 
 def test_triton_autotuners_are_pinned_on_a_gpu_and_the_users_policy_is_kept():
     startup.prepare()
     pytest.importorskip("megatron.core.tuning")
-    assert run_on_ranks(_autotune_policies, 1, backend=None) == [(None, "pinned", 7)]
+    assert run_on_ranks(_autotune_policies, 1, backend=None) == [(None, ["pinned", "auto"] * 2, 7)]
 
 
 def _late_variables():

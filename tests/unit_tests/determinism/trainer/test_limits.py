@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from megatron_det import cli
+from megatron_det.compat import probes
 from megatron_det.testing import run_on_ranks
 
 from .runs import TINY, TP2, train
@@ -50,7 +51,21 @@ def test_what_only_the_ranks_find_is_an_input_error_on_each():
             assert message in error
 
 
-def test_a_short_last_run_of_recomputed_layers_trains_or_is_refused():
-    flags = "--num-layers 3 --train-iters 1 --recompute-granularity full --recompute-num-layers 2"
-    (outcome,) = run_on_ranks(train, 1, flags)
-    assert outcome == [] or "to divide a stage's 3 layers" in outcome
+def _recompute_two_layers_at_a_time():
+    """Four layers and three, and then three with the check taken out."""
+    flags = "--train-iters 1 --recompute-granularity full --recompute-num-layers 2 --num-layers"
+    whole, short = train(f"{flags} 4"), train(f"{flags} 3")
+    probes.recomputes_past_the_last_layer = lambda: False
+    try:
+        return whole, short, train(f"{flags} 3")
+    except IndexError:
+        return whole, short, "crashes"
+
+
+def test_a_short_last_run_of_recomputed_layers_is_refused_exactly_where_megatron_crashes_on_it():
+    ((whole, short, unchecked),) = run_on_ranks(_recompute_two_layers_at_a_time, 1)
+    assert whole == []
+    if probes.megatron_version().startswith("0.16."):
+        assert unchecked == "crashes" and "to divide a stage's 3 layers" in short
+    else:
+        assert short == unchecked == []
