@@ -6,6 +6,7 @@ Importing this package has no side effects and does not import torch: names load
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megatron_det.lazy import Homes as _Homes
 from megatron_det.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -26,36 +27,14 @@ if TYPE_CHECKING:
     from megatron_det.process_groups import ProcessGroupCollection as ProcessGroupCollection
     from megatron_det.runtime.recorder import Recorder as Recorder
 
-_HOMES = {
-    "DeterminismError": "errors",
-    "ReplicaDriftError": "errors",
-    "DeterminismWarning": "errors",
-    "LayoutInvariance": "invariance.api",
-    "ProcessGroupCollection": "process_groups",
-    "Recorder": "runtime.recorder",
-    "add_determinism_args": "guarantee",
-    "all_reduce": "collectives",
-    "attach": "adapters.attachment",
-    "confined_to": "collectives.confinement",
-    "detach": "adapters.attachment",
-    "enable_deterministic_mode": "determinism",
-    "halo_exchange": "collectives.halo",
-    "reduce_scatter": "collectives",
-    "register_backends": "collectives",
-}
-
+_HOMES = _Homes(__name__, __file__)
 _MODULES = ("collectives", "determinism", "testing")
 
-__all__ = list(_HOMES)
-_HOMES["BridgeCallback"] = "adapters.bridge_callback"  # not for `import *`: it needs Megatron-Bridge
+__all__ = [name for name in _HOMES if name != "BridgeCallback"]  # which needs Megatron-Bridge
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return importlib.import_module(f"{__name__}.{name}") if name in _MODULES else _HOMES.load(name)
 
 
 def __dir__() -> list[str]:

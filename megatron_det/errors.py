@@ -7,6 +7,12 @@ class InputError(ValueError):
     """A file, folder or argument cannot be used. The message names the cause and the fix."""
 
 
+def other_format(path: object, version: object, ours: int) -> InputError:
+    return InputError(
+        f"{path} has format_version {version!r}, and this megatron-det reads {ours}. Upgrade megatron-det."
+    )
+
+
 class DeterminismError(InputError):
     """The requested guarantee does not hold. `violations` has one entry for each reason."""
 

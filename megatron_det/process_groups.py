@@ -188,8 +188,7 @@ class ProcessGroupCollection(process_groups_config.ProcessGroupCollection):
             mine: dict[tuple[str, tuple[int, ...]], Any] = {}
             for name, value in originals.items():
                 _map_groups(value, lambda g, name=name: mine.setdefault((name, tuple(ranks_of(g))), g))  # type: ignore[misc,arg-type]
-            everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, list(mine))
+            everyone = c10d.gather_objects(list(mine))
             built = {
                 key: builder.group(role, key[0], key[1], mine.get(key))
                 for key in sorted(set().union(*everyone))

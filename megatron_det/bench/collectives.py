@@ -76,15 +76,13 @@ def measure(
 def _bytes_between_nodes(owner: Any, data: Tensor, *, gather: bool) -> int:
     if owner.alone:
         return 0
-    names: list[Any] = [None] * owner.size
-    dist.all_gather_object(names, nodes.node_of(owner.rank, owner.settings.ranks_per_node))
+    names = c10d.gather_objects(nodes.node_of(owner.rank, owner.settings.ranks_per_node))
     if gather and sums.takes_one_round(owner.transport, data):
         sent = dict.fromkeys(range(owner.size), data.nbytes)
     else:
         sizes = data.dtype.itemsize, accumulator_of(data.dtype).itemsize
         sent = schedule.bytes_sent(owner.rank, owner.transport.radices, len(data), *sizes, gather=gather)
-    leaving: list[Any] = [None] * owner.size
-    dist.all_gather_object(leaving, sum(n for peer, n in sent.items() if names[peer] != names[owner.rank]))
+    leaving = c10d.gather_objects(sum(n for peer, n in sent.items() if names[peer] != names[owner.rank]))
     totals = collections.Counter[str]()
     for name, count in zip(names, leaving, strict=True):
         totals[name] += count

@@ -3,31 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
+from megatron_det.compat.torch.c10d import gather_objects
 from megatron_det.errors import InputError
+from megatron_det.records.exchange import Lockstep
 
 
 def on_every_rank(work: Callable[[], Any], what: str) -> list[Any]:
     """Every rank's result, or one error on them all. `what` begins the message for an `OSError`."""
-    import torch.distributed as dist
-
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = (work(), None)
-    except OSError as error:
-        outcome = (None, failure(what, error))
-    except InputError as error:
-        outcome = (None, str(error))
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    if problem := next((problem for _, problem in outcomes if problem), None):
-        raise InputError(problem)
-    return [result for result, _ in outcomes]
+    ranks, result = Lockstep(gather_objects), None
+    with ranks.keeping_faults():
+        try:
+            result = work()
+        except OSError as error:
+            raise InputError(failure(what, error)) from None
+    return ranks.share("a checkpoint", result)
 
 
 def on_rank_zero(work: Callable[[], Any], what: str) -> Any:
     """Rank 0's result, or its error, on every rank."""
-    import torch.distributed as dist
-
     return on_every_rank(work if dist.get_rank() == 0 else lambda: None, what)[0]
 
 

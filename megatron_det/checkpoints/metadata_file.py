@@ -35,7 +35,7 @@ def settings(job: Job) -> dict[str, Any]:
 
 def _at_the_reference_layout(job: Job) -> dict[str, Any]:
     """The sizes whose bits the launch has, in place of those on which it runs."""
-    layout = ReferenceLayout.parse(job.reference_layout) if job.reference_layout else ReferenceLayout()
+    layout = ReferenceLayout.parse(job.reference_layout or None)
     found: dict[str, Any] = {"expert_model_parallel_size": layout.ep or 1}
     if layout.tp and layout.tp > job.tensor_model_parallel_size:
         found |= tp_sizes.sizes_at(job.config, layout.tp, bool(job.reference_sequence_parallel))

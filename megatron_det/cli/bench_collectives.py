@@ -5,7 +5,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import parser_for, print_json, print_table
 from megatron_det.runtime.flags import count
 from megatron_det.text import count_of
 
@@ -28,11 +28,10 @@ def _size_text(size: int) -> str:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det bench collectives",
-        description="Time native, gather-and-fold and fixed-order sums, interleaved in one run.",
-        epilog="Example:\n  megatron-det bench collectives --nproc 2 --sizes 1KiB,1MiB --samples 3",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = parser_for(
+        "bench collectives",
+        "Time native, gather-and-fold and fixed-order sums, interleaved in one run.",
+        "Example:\n  megatron-det bench collectives --nproc 2 --sizes 1KiB,1MiB --samples 3",
     )
     add = parser.add_argument
     add(
@@ -46,7 +45,6 @@ def main(argv: Sequence[str]) -> int:
     add(
         "--samples", type=count, default=18, metavar="N", help="timings of each method (default: %(default)s)"
     )
-    add("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args(argv)
 
     from megatron_det.launch.launcher import is_one_rank_of_a_job, run_job

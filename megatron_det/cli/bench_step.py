@@ -9,7 +9,7 @@ from typing import Any
 from megatron_det.bench import jobs, nsight, plan
 from megatron_det.bench.summary import DEFAULT_LIMIT, SHORTEST_STEP, Row, summarise
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import parser_for, print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.launch import launcher
@@ -57,13 +57,11 @@ def _ratio(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det bench step",
+    parser = parser_for(
+        "bench step",
+        _DESCRIPTION,
+        _EPILOG,
         usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [FLAGS OF PRETRAIN]",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add_nproc(parser)
     add_determinism_args(parser)
@@ -81,7 +79,6 @@ def _parser() -> argparse.ArgumentParser:
         help="steps under torch's profiler, after the timed ones (default: 3, or 1 on a GPU)",
     )
     add("--top", type=whole, default=5, metavar="N", help="leaderboard rows of each kind (default: 5)")
-    add("--json", action="store_true", help="print the report as JSON")
     add = parser.add_argument_group("reports of Nsight Systems, in place of a run").add_argument
     add(
         "--nvtx-sum",

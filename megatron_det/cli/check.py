@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.cli import HOLDS, UNUSABLE
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import parser_for, print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.golden import case_file
 from megatron_det.preflight import job_verdicts, jobs
@@ -41,13 +41,8 @@ Example:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det check",
-        usage="%(prog)s [--nproc N] [--json] [SCRIPT] [CASE...] FLAGS",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    parser = parser_for(
+        "check", _DESCRIPTION, _EPILOG, usage="%(prog)s [--nproc N] [--json] [SCRIPT] [CASE...] FLAGS"
     )
     parser.add_argument(
         "--nproc",
@@ -55,7 +50,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the job's ranks, on all nodes (default: the fewest that fit)",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_record_args(parser)
     return parser
 

@@ -1,10 +1,9 @@
 """megatron-det diff: the first place where two runs differ."""
 
-import argparse
 from collections.abc import Sequence
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json
+from megatron_det.cli.output import parser_for, print_report
 from megatron_det.records.compare import Comparison
 from megatron_det.records.metrics import is_evaluation
 from megatron_det.records.run import load_run, refuse_one_source
@@ -26,15 +25,9 @@ Example:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det diff",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = parser_for("diff", _DESCRIPTION, _EPILOG)
     parser.add_argument("a", metavar="A", help="a run's --run-dir")
     parser.add_argument("b", metavar="B", help="the other run's")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write it as one page that works offline")
     args = parser.parse_args(argv)
     refuse_one_source(args.a, args.b)
@@ -55,8 +48,5 @@ def main(argv: Sequence[str]) -> int:
 
 def report(comparison: Comparison, *, as_json: bool) -> int:
     """Print the comparison, and return the exit status."""
-    if as_json:
-        print_json(comparison.to_json())
-    else:
-        print(comparison)
+    print_report(comparison, as_json)
     return HOLDS if comparison.identical else DIFFERS

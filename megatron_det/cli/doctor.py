@@ -1,13 +1,12 @@
 """`megatron-det doctor`: every rule, checked against this machine."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import parser_for, print_json, print_table
 from megatron_det.compat import extensions, probes, stack
 from megatron_det.determinism import check
 from megatron_det.errors import DeterminismError
@@ -30,14 +29,8 @@ Example:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det doctor",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = parser_for("doctor", _DESCRIPTION, _EPILOG)
     parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     args = add_determinism_args(parser).parse_args(argv)
     from megatron_det.launch import launcher
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json
+from megatron_det.cli.output import print_json, print_report
 from megatron_det.golden.compare import compare_golden
 from megatron_det.golden.coverage import describe_recorded
 from megatron_det.golden.sources import load_metrics, load_to_record, to_record
@@ -88,8 +88,5 @@ def _compare(args: argparse.Namespace) -> int:
     run.refuse_one_source(args.golden, args.actual)
     golden, actual = load_metrics(args.golden), load_metrics(args.actual)
     comparison = compare_golden(golden, actual, metrics=args.metric, approximate=args.approximate)
-    if args.json:
-        print_json(comparison.to_json())
-    else:
-        print(comparison)
+    print_report(comparison, args.json)
     return HOLDS if comparison.holds else DIFFERS

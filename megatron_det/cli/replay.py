@@ -1,6 +1,5 @@
 """`megatron-det replay`: reproduce a captured call, many times."""
 
-import argparse
 import contextlib
 import importlib
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from megatron_det.cli import DIFFERS, HOLDS
-from megatron_det.cli.output import print_json
+from megatron_det.cli.output import parser_for, print_json
 from megatron_det.compat.cpu import portable_cpu
 from megatron_det.cpu import startup
 from megatron_det.errors import InputError
@@ -31,13 +30,7 @@ Example:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det replay",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_for("replay", _DESCRIPTION, _EPILOG, allow_abbrev=False)
     parser.add_argument("file", metavar="FILE", help="a file in a run's captures folder")
     parser.add_argument(
         "--runs", type=number(int, 2), default=20, metavar="N", help="of each call (default: 20)"
@@ -50,7 +43,6 @@ def main(argv: Sequence[str]) -> int:
         metavar="NAME",
         help="a Python module or script of yours that defines the captured classes; may be repeated",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args(argv)
 
     from megatron_det.trace import capture

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE
-from megatron_det.cli.output import print_json
+from megatron_det.cli.output import parser_for, print_json
 from megatron_det.errors import InputError
 from megatron_det.golden.case_file import Case, find_cases, load_case
 from megatron_det.launch import launcher
@@ -27,13 +27,7 @@ Example, in a clone of megatron_det:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det test",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_for("test", _DESCRIPTION, _EPILOG, allow_abbrev=False)
     add = parser.add_argument
     add("cases", nargs="+", metavar="CASE", help="a case's folder, or a folder of cases")
     add("--script", metavar="SCRIPT", help="your own pretrain script (default: the built-in trainer)")
@@ -44,7 +38,6 @@ def _parser() -> argparse.ArgumentParser:
     strictness(
         "--require-goldens", action="store_true", help="fail unless this platform's values cover the run"
     )
-    add("--json", action="store_true", help="print the report as JSON")
     return parser
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
-from megatron_det.cli.output import print_json, print_table
+from megatron_det.cli.output import parser_for, print_json, print_table
 from megatron_det.errors import InputError
 from megatron_det.launch import launcher
 from megatron_det.records.compare import Comparison
-from megatron_det.runtime.flags import add_nproc, count, split_flags
+from megatron_det.runtime.flags import add_nproc, count, parsed_by, split_flags
 from megatron_det.text import printable
 from megatron_det.verify import launches, layouts, resume_at
 
@@ -33,27 +33,18 @@ Example:
   megatron-det verify --deterministic-mode --train-iters 2"""
 
 
-def _layouts(text: str) -> list[layouts.Layout]:
-    try:
-        return layouts.parse(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="megatron-det verify",
+    parser = parser_for(
+        "verify",
+        _DESCRIPTION,
+        _EPILOG,
         usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS\n"
         "       %(prog)s [--resume-at STEP] -- COMMAND...",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add_nproc(parser)
     parser.add_argument(
         "--layouts",
-        type=_layouts,
+        type=parsed_by(layouts.parse),
         metavar="LIST",
         help="launch once on each layout instead, as in dp1,tp4,dp2-tp2,pp2-ep2, or as DPxPP in 1x1,3x1,2x2",
     )
@@ -64,7 +55,6 @@ def _parser() -> argparse.ArgumentParser:
         help="have the second run save after STEP, end, and resume in new processes",
     )
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="keep the records under DIR")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
@@ -127,40 +117,42 @@ _Launch = tuple[str, launches.Recipe, int | None]
 """The name of its folder, what to run, and on how many ranks."""
 
 
-def _compare_again(folder: Path, pair: Sequence[_Launch], suffix: str, flags: list[str]) -> Comparison:
-    run_dirs = launches.claim(folder, [name + suffix for name, _, _ in pair])
-    for index, (run_dir, (_, recipe, nproc)) in enumerate(zip(run_dirs, pair, strict=True)):
+def _launch_each(
+    folder: Path, each: Sequence[_Launch], suffix: str = "", flags: Sequence[str] = ()
+) -> list[Path]:
+    run_dirs = launches.claim(folder, [name + suffix for name, _, _ in each])
+    for index, (run_dir, (_, recipe, nproc)) in enumerate(zip(run_dirs, each, strict=True)):
+        timing = ", with perturbed timing" * (index > 0)
+        print(f"Launch {index + 1} of {len(each)}{timing}: {run_dir.name}", file=sys.stderr)
         recipe.launch(run_dir, nproc, *flags, perturbed=index > 0)
-    return launches.compare(*run_dirs)
+    return run_dirs
+
+
+def _compare(folder: Path, pair: Sequence[_Launch], suffix: str, flags: list[str]) -> Comparison:
+    return launches.compare(*_launch_each(folder, pair, suffix, flags))
 
 
 def _twice(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> int:
     if args.resume_at:
         return diff.report(resume_at.compare(recipe, folder, args.nproc, args.resume_at), as_json=args.json)
-    first, second = launches.claim(folder, ["first", "second"])
-    print("Launch 1 of 2", file=sys.stderr)
-    recipe.launch(first, args.nproc)
-    print("Launch 2 of 2, with perturbed timing", file=sys.stderr)
-    recipe.launch(second, args.nproc, perturbed=True)
-    rerun = functools.partial(_compare_again, folder, [(d.name, recipe, args.nproc) for d in (first, second)])
-    return diff.report(launches.with_origin(launches.compare(first, second), rerun), as_json=args.json)
+    compare = functools.partial(
+        _compare, folder, [(name, recipe, args.nproc) for name in ("first", "second")]
+    )
+    return diff.report(launches.with_origin(compare("", []), compare), as_json=args.json)
 
 
 def _across_layouts(recipe: launches.Recipe, folder: Path, args: argparse.Namespace) -> int:
     names = [layout.name for layout in args.layouts]
-    run_dirs = launches.claim(folder, names)
     variants = layouts.launches(recipe, args.layouts)
-    for index, (run_dir, (variant, nproc)) in enumerate(zip(run_dirs, variants, strict=True)):
-        print(f"Launch {index + 1} of {len(names)}: {names[index]}", file=sys.stderr)
-        variant.launch(run_dir, nproc, perturbed=index > 0)
-
+    planned = [(name, *variant) for name, variant in zip(names, variants, strict=True)]
+    run_dirs = _launch_each(folder, planned)
     comparisons = [launches.compare(run_dirs[0], run_dir) for run_dir in run_dirs]
     if odd := next((index for index, each in enumerate(comparisons) if each.verdict == "differs"), None):
-        rerun = functools.partial(_compare_again, folder, [(names[i], *variants[i]) for i in (0, odd)])
+        rerun = functools.partial(_compare, folder, [planned[0], planned[odd]])
         comparisons[odd] = launches.with_origin(comparisons[odd], rerun)
     different = [comparison for comparison in comparisons if not comparison.identical]
     reports, table = [], []
-    for name, (_, nproc), comparison in zip(names, variants, comparisons, strict=True):
+    for (name, _, nproc), comparison in zip(planned, comparisons, strict=True):
         last = comparison.b.steps[max(comparison.b.steps)]
         reports.append({"layout": name, "ranks": nproc, "state": last.get("state"), **comparison.to_json()})
         verdict = f"differs from step {comparison.first.step}" if comparison.first else comparison.verdict

@@ -1,11 +1,14 @@
-"""Where and when a group's collectives run. Both engines keep them in the order in which they were issued."""
+"""Where and when a group's collectives run. Both engines keep them in the order in which they were issued.
+
+`run` runs `job`, which reads or writes `tensors`. If the caller will not `wait`, in the background.
+"""
 
 import atexit
 import collections
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +17,6 @@ from megatron_det.collectives.log import Entry
 from megatron_det.collectives.work import Done, StreamWork, ThreadWork
 
 Job = Callable[[], None]
-
-
-class Engine(Protocol):
-    def run(self, job: Job, entry: Entry, tensors: list[Tensor], result: list[Tensor], wait: bool) -> Done:
-        """Run `job`, which reads or writes `tensors`. If the caller will not `wait`, in the background."""
-
-    def close(self) -> None: ...
 
 
 class ThreadEngine:
@@ -161,3 +157,6 @@ class StreamEngine:
                 tensor.record_stream(self._side)
         self._held.clear()
         self._last = None
+
+
+Engine = ThreadEngine | StreamEngine

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from megatron_det.collectives import diagnosis, scratch
 from megatron_det.collectives.log import Entry, Log, call_site, format_site
-from megatron_det.compat.torch import c10d
+from megatron_det.compat import started
 from megatron_det.text import name_ranks
 
 _POLL_SECONDS = 1.0
@@ -117,7 +117,7 @@ class _Monitor:
         """A connection of our own: the main thread may be blocked in a call on the shared one."""
         with self._lock:
             if self._store is None:
-                shared: Any = c10d.default_store()
+                shared = started.rendezvous_store()
                 shared.add(
                     _QUESTIONS, 0
                 )  # Fails at once if the host has gone. Connecting would keep retrying.

@@ -4,6 +4,8 @@ import gc
 import sys
 from typing import Any
 
+from megatron_det.compat.classes import alive
+
 
 def nccl_communicator_exists() -> bool:
     """torch creates a group's communicator at its first collective, or at once when given `device_id`."""
@@ -32,7 +34,7 @@ def blas_may_have_started() -> bool:
 def engine_attention_is_built() -> bool:
     """Transformer Engine's attention decides whether to be deterministic when it is built."""
     attention = getattr(sys.modules.get("transformer_engine.pytorch"), "DotProductAttention", None)
-    return isinstance(attention, type) and any(attention in type(item).__mro__ for item in gc.get_objects())
+    return isinstance(attention, type) and bool(alive(attention))
 
 
 def model_is_built_from(config: object) -> bool:

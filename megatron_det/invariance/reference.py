@@ -50,7 +50,9 @@ class ReferenceLayout:
     ep: int | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str | None) -> Self:
+        if text is None:
+            return cls()
         found = [
             re.fullmatch(r"\s*(dp|tp|ep)\s*=\s*([1-9][0-9]{0,5})\s*", part)
             for part in text.lower().split(",")
@@ -65,9 +67,7 @@ class ReferenceLayout:
     @classmethod
     def for_launch(cls, text: str | None, launch: Launch) -> Self:
         """What `text` means on `launch`. Raises `DeterminismError` if that launch cannot give its bits."""
-        if text is None:
-            layout = cls()
-        elif normalise(text) == CURRENT:
+        if text is not None and normalise(text) == CURRENT:
             layout = cls(dp=launch.dp, tp=launch.tp, ep=launch.ep)
         else:
             layout = cls.parse(text)

@@ -58,6 +58,10 @@ def remark(entry: Entry) -> str:
     return " ".join(filter(None, [entry.refused, entry.exempt, entry.note, *(f"{d}." for d in devices)]))
 
 
+def summary(entry: Entry) -> dict[str, str]:
+    return {"id": entry.id, "status": str(status(entry)), "remark": remark(entry)}
+
+
 def lookup(name: str) -> list[Entry]:
     """The entries for an operator, a function or a module's class. It is empty for a name that has none.
 

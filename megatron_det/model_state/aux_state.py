@@ -61,8 +61,7 @@ def step_counters(shards: list[Shard]) -> list[Any]:
 
 def loss_scalers(optimizer: Any) -> list[Any]:
     """Those of Megatron's optimizers. Dense and expert parameters have one each."""
-    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    parts = [part for each in given for part in optimizers.parts(each) if is_a(part, "MegatronOptimizer")]
+    parts = [part for part in optimizers.parts(optimizer) if is_a(part, "MegatronOptimizer")]
     working = (part for part in parts if not getattr(part, "is_stub_optimizer", False))
     return [part.grad_scaler for part in working if getattr(part, "grad_scaler", None) is not None]
 

@@ -33,6 +33,7 @@ class GlobalParameter:
     module: nn.Module
     tp_rank: int
     """The rank in the tensor-parallel group, or in the experts' own for an expert."""
+    tp_size: int
     is_expert: bool
     is_copy: bool
     """A later pipeline stage's copy of an embedding. It has the name of the original."""
@@ -48,6 +49,7 @@ class Place:
     path: tuple[str, ...] = ()
     ancestors: tuple[nn.Module, ...] = ()
     tp_rank: int = 0
+    tp_size: int = 1
     is_expert: bool = False
     unnumbered_experts: Sequence[int] = ()
     """The global numbers of the local experts below, unless `path` already names one."""
@@ -105,7 +107,7 @@ def _walk(place: Place, seen: set[nn.Module]) -> Iterator[Place]:
     own = vars(module)
     group = own.get("tp_group") or getattr(own.get("pg_collection"), "tp", None)
     if isinstance(group, torch.distributed.ProcessGroup):
-        place = dataclasses.replace(place, tp_rank=group.rank())
+        place = dataclasses.replace(place, tp_rank=group.rank(), tp_size=group.size())
     yield place
 
     children = list(module.named_children())
@@ -142,9 +144,8 @@ def _parameters(places: list[Place]) -> list[GlobalParameter]:
         for leaf, parameter in place.module.named_parameters(recurse=False):
             if parameter not in found:
                 name, is_copy = global_name(place, leaf)
-                found[parameter] = GlobalParameter(
-                    name, parameter, place.module, place.tp_rank, place.is_expert, is_copy, place.ancestors
-                )
+                where = place.module, place.tp_rank, place.tp_size, place.is_expert
+                found[parameter] = GlobalParameter(name, parameter, *where, is_copy, place.ancestors)
     return list(found.values())
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,9 +73,7 @@ def _spanning(groups: Any) -> list[Any]:
         raise TypeError(
             f"groups is {groups!r}. Pass a ProcessGroupCollection, or a process group that has this rank."
         )
-    size = 1
-    for group in axes:
-        size *= group.size()
+    size = math.prod(group.size() for group in axes)
     return [dist.group.WORLD] if size == dist.get_world_size() else axes
 
 
@@ -89,8 +88,8 @@ def _device_of(group: Any) -> torch.device:
 class Lockstep:
     """An exchange that also carries faults, so that an error on one rank is raised on all."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
+    def __init__(self, exchange: Callable[[Any], list[Any]]) -> None:
+        self._exchange = exchange
         self._fault: Exception | None = None
 
     @contextlib.contextmanager
@@ -106,16 +105,13 @@ class Lockstep:
         fault = self._fault
         kind = next((kind.__name__ for kind in _MISTAKES if isinstance(fault, kind)), None)
         mine: list[Any] = [place, message, fault and [kind, str(fault)]]
-        # A script may destroy its process groups before it leaves the Recorder's block.
-        reports = self.exchange(mine) if self.exchange.is_open else [mine]
+        reports = self._exchange(mine)
         if fault:
             raise fault
         for rank, (_, _, theirs) in enumerate(reports):
             if theirs:
                 mistake = next((kind for kind in _MISTAKES if kind.__name__ == theirs[0]), None)
-                raise (
-                    mistake(theirs[1]) if mistake else RuntimeError(f"rank {rank} cannot record: {theirs[1]}")
-                )
+                raise (mistake(theirs[1]) if mistake else RuntimeError(f"rank {rank} failed: {theirs[1]}"))
         for rank, (their_place, _, _) in enumerate(reports):
             if their_place != reports[0][0]:
                 raise InputError(

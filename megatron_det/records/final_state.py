@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from megatron_det.compat.classes import is_a
+from megatron_det.compat.classes import alive
 from megatron_det.compat.megatron.optimizers import local_values
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import programs
 from megatron_det.model_state.parameters import Model, chunks_of
 from megatron_det.model_state.shards import Shard
+from megatron_det.model_state.step_points import is_fully_sharded
 from megatron_det.numerics.digest import MASK, digest_all
 from megatron_det.records.aux_state import AuxDigest
 from megatron_det.records.metrics import FINAL_STATE, OTHER_MODULES
@@ -39,11 +39,7 @@ class FinalState:
         self._in_the_model: set[int] = set()
         self._shards: list[Shard] = []
         self._digests: tuple[HeldState, AuxDigest] | None = None
-        objects = gc.get_objects()
-        kinds = {
-            id(kind) for kind in {id(k): k for k in map(type, objects)}.values() if nn.Module in kind.__mro__
-        }
-        for module in (each for each in objects if id(type(each)) in kinds):
+        for module in alive(nn.Module):
             self._watch(module)
         programs.when_modules_get_tensors(patches, self._on_a_module)
         patches.on_undo(self._watched.clear)
@@ -77,7 +73,7 @@ class FinalState:
         replaced = [
             _Watched.of(shard.of.module)
             for shard in self._shards
-            if not _is_swapped_by_fsdp(shard)
+            if not is_fully_sharded(shard)
             and all(each is not shard.of.parameter for each in shard.of.module._parameters.values())
         ]
         self._freed += [*self._watched.values(), *replaced]
@@ -161,14 +157,8 @@ class _Watched:
                 yield f"{self.kind}.{name}", tensor
 
 
-def _is_swapped_by_fsdp(shard: Shard) -> bool:
-    return is_a(shard.of.parameter, "DTensor") or any(
-        is_a(each, "MegatronFSDP") for each in shard.of.ancestors
-    )
-
-
 def _roots(shard: Shard) -> list[torch.Tensor]:
-    own = [] if _is_swapped_by_fsdp(shard) else [shard.of.parameter]
+    own = [] if is_fully_sharded(shard) else [shard.of.parameter]
     return [*own, *([] if shard.main is None else [shard.main])]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, other_format
 from megatron_det.files import read_lines, read_text
 from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS
 from megatron_det.records.steps import Line as Line
@@ -184,10 +184,7 @@ def _read_header(path: Path) -> dict[str, Any]:
     if not isinstance(header, dict) or "format_version" not in header:
         raise InputError(f"{path} has no format_version, so it is not a run record. Name a run's --run-dir.")
     if header["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {header['format_version']!r}, and this megatron-det reads "
-            f"{FORMAT_VERSION}. Upgrade megatron-det."
-        )
+        raise other_format(path, header["format_version"], FORMAT_VERSION)
     launches = header.get("launches", [])
     if not isinstance(launches, list) or not all(map(_is_launch, [header, *launches])):
         raise InputError(f"{path} does not have the fields of a run record. Copy the run folder again.")

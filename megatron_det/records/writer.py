@@ -2,8 +2,6 @@
 
 import contextlib
 import datetime
-import errno
-import fcntl
 import json
 import os
 import warnings
@@ -12,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_det.errors import DeterminismWarning, InputError
-from megatron_det.files import write_atomically
+from megatron_det.files import lock, write_atomically
 from megatron_det.records.arguments import conflicts
 from megatron_det.records.compare import line_differences
 from megatron_det.records.run import (
@@ -145,14 +143,9 @@ class RecordWriter:
         return None
 
     def _lock(self) -> None:
-        # A POSIX lock ends with this process, and data-loader workers do not inherit it.
-        file = self._files.enter_context((self._folder / ".lock").open("ab"))
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: the file system has no locks
-                self._files.close()
-                raise self._refusal("a job is writing to it now") from None
+        if not lock(self._files.enter_context((self._folder / ".lock").open("ab"))):
+            self._files.close()
+            raise self._refusal("a job is writing to it now")
 
     def _arguments_known(self, old: Run) -> bool:
         return old.launches[-1].get("arguments") is not None and self._launch["arguments"] is not None

@@ -4,11 +4,11 @@ import contextlib
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
 from megatron_det.compat import stack
+from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
 from megatron_det.kernels import activity, audit
 
@@ -18,8 +18,7 @@ def audited() -> Iterator[None]:
     """Every rank enters. Rank 0 prints the list, and every rank raises if any ran what it must not."""
     with activity.watching() as seen:
         yield
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, audit.dispatched(seen))
+    by_rank = c10d.gather_objects(audit.dispatched(seen))
     found: Counter[audit.Dispatched] = sum(by_rank, Counter())
     if dist.get_rank() == 0:
         print(_listing(found), flush=True)

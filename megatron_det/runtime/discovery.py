@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from megatron_det.compat.classes import is_a
+from megatron_det.compat import classes
 from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
 from megatron_det.model_state.shards import updated_parameters
 
@@ -17,23 +17,18 @@ def find(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
     `made` are the torch optimizers, oldest first. Both lists follow that order, so they are the same in each run.
     """
     gc.collect()  # so that no run finds a wrapper that another has already freed
-    model, optimizers = _among(gc.get_objects(), made)
+    model, optimizers = _look(made)
     if not model and gc.get_freeze_count():  # the program has called gc.freeze, which hides what it had built
         gc.unfreeze()
-        model, optimizers = _among(gc.get_objects(), made)
+        model, optimizers = _look(made)
         gc.freeze()
     return model, optimizers
 
 
-def _among(objects: list[Any], made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
+def _look(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
     from megatron.core.optimizer.optimizer import MegatronOptimizer
 
-    # By type: `isinstance` would ask proxies and lazy modules for their class.
-    types = {id(kind): kind for kind in map(type, objects)}
-    kinds = {
-        key for key, kind in types.items() if nn.Module in kind.__mro__ or MegatronOptimizer in kind.__mro__
-    }
-    alive = [each for each in objects if id(type(each)) in kinds]
+    alive = classes.alive(nn.Module, MegatronOptimizer)
     optimizers = _outermost([each for each in alive if not isinstance(each, nn.Module)], made)
     turns = {id(each): turn for turn, each in enumerate(updated_parameters(optimizers))}
     return _roots([each for each in alive if isinstance(each, nn.Module)], turns), optimizers
@@ -60,7 +55,7 @@ def _roots(modules: Sequence[nn.Module], turns: dict[int, int]) -> list[nn.Modul
         if id(each) not in children
     ]
     # A distributed optimizer may leave a rank nothing to update in one of its chunks.
-    held = [(each, its) for each, its in held if its or is_a(each, "_BaseDataParallel")]
+    held = [(each, its) for each, its in held if its or classes.is_a(each, "_BaseDataParallel")]
     held.sort(key=lambda pair: (-len(pair[1]), -len(list(pair[0].modules())), type(pair[0]).__name__))
     chosen, covered = [], set[int]()
     for module, its in held:

@@ -48,18 +48,16 @@ def _rank_list(text: str) -> list[int]:
     return sorted(ranks)
 
 
-def _target(text: str) -> str:
-    try:
-        return str(Target.parse(text))
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's type. argparse would drop the message of an `InputError`."""
 
+    def keeping_the_message(text: str) -> Any:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-def _reference_layout(text: str) -> str:
-    try:
-        return reference.normalise(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return keeping_the_message
 
 
 def add_record_args(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +65,7 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     add_determinism_args(parser)
     parser.add_argument(
         "--reference-layout",
-        type=_reference_layout,
+        type=parsed_by(reference.normalise),
         metavar="LAYOUT",
         help="--layout-invariant, with the arithmetic of this layout, where it costs almost nothing: "
         "`current`, or as in dp=8,ep=2 (default: the checkpoint's)",
@@ -102,7 +100,10 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
     )
     add("--trace-steps", type=_step_span, metavar="A:B", help="trace only steps A to B, both included")
     add("--trace-ranks", type=_rank_list, metavar="LIST", help="trace only these ranks, as in 0,4-7")
-    target: dict[str, Any] = {"type": _target, "metavar": "STEP:MODULE"}
+    target: dict[str, Any] = {
+        "type": parsed_by(lambda text: str(Target.parse(text))),
+        "metavar": "STEP:MODULE",
+    }
     add("--trace-operators", **target, help="also trace each operator inside that module, at that step")
     add(
         "--capture",

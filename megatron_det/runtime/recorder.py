@@ -102,9 +102,10 @@ class Recorder:
 
     def __enter__(self) -> Self:
         guard.install_if_requested()
-        self._exchange = self._groups if isinstance(self._groups, Exchange) else Exchange(self._groups)
-        self._pid, self._has_trained = os.getpid(), False
-        ranks = self._ranks = Lockstep(self._exchange)
+        exchange = self._groups if isinstance(self._groups, Exchange) else Exchange(self._groups)
+        self._exchange, self._pid, self._has_trained = exchange, os.getpid(), False
+        # A script may destroy its process groups before it leaves the block.
+        ranks = self._ranks = Lockstep(lambda mine: exchange(mine) if exchange.is_open else [mine])
         self._claim, self._last_step = Claim(self._model, self._optimizer), None
         if self._mailbox is None and self._exchange.size > 1 and self._exchange.size == dist.get_world_size():
             self._mailbox = Mailbox()  # for the end, by which the process groups may be gone
@@ -128,7 +129,7 @@ class Recorder:
                 self._expect(None if self._resumed_from is None else self._resumed_from + 1)
                 if self._writer:
                     self._writer.admit(state)
-            self._tracing.check_targets(ranks)
+            self._tracing.check_found(ranks.share("enter", self._tracing.targets_found()))
         except BaseException as error:
             self._abandon(type(error))
             raise

@@ -1,19 +1,14 @@
 """The parts of a run's set-up that a launcher needs too. Importing this does not import torch."""
 
 import contextlib
-import datetime
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron_det import determinism
 from megatron_det.compat.cpu import portable_cpu
-from megatron_det.compat.megatron.rank_grid import Layout
 from megatron_det.runtime import placement
 from megatron_det.runtime.settings import RunSettings
-
-if TYPE_CHECKING:
-    from megatron_det.process_groups import ProcessGroupCollection
 
 
 def prepare_environment(settings: RunSettings, *configs: object) -> None:
@@ -46,17 +41,6 @@ def init_process_group(settings: RunSettings, **options: Any) -> None:
     import torch.distributed as dist
 
     dist.init_process_group(backend(settings, placement.native_backend()), **options)
-
-
-def create_groups(
-    settings: RunSettings, layout: Layout, *, gloo: bool, timeout: datetime.timedelta
-) -> "ProcessGroupCollection":
-    from megatron_det.process_groups import ProcessGroupCollection
-
-    sizes = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "ep", "etp")}
-    return ProcessGroupCollection.from_layout(
-        **sizes, gloo=gloo, deterministic=settings.fixed_order, timeout=timeout
-    )
 
 
 class Recording(contextlib.ExitStack):

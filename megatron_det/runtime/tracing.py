@@ -9,7 +9,7 @@ from megatron_det.errors import InputError
 from megatron_det.model_state import step_points
 from megatron_det.model_state.parameters import Model, chunks_of
 from megatron_det.model_state.shards import Shard, owned_shards
-from megatron_det.records.exchange import Exchange, Lockstep
+from megatron_det.records.exchange import Exchange
 from megatron_det.records.mailbox import Mailbox
 from megatron_det.records.state import Known
 from megatron_det.trace import targets
@@ -77,10 +77,6 @@ class Tracing:
             self._tracer.follow(self._model, optimizer, shards)
         else:
             self._tracer = Tracer(self._model, optimizer, shards, writer, self._looks)
-
-    def check_targets(self, ranks: Lockstep) -> None:
-        """Every rank calls it."""
-        self.check_found(ranks.share("enter", self.targets_found()))
 
     def targets_found(self) -> list[str]:
         names = [look.target.module for look in self._looks]

@@ -1,7 +1,8 @@
 """Helpers for bit-exact tests. Names load on first use, so that the pytest plugin does not import torch."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from megatron_det.lazy import Homes as _Homes
 
 if TYPE_CHECKING:
     from megatron_det.kernels.replaying.comparison import BitMismatch as BitMismatch
@@ -17,28 +18,8 @@ if TYPE_CHECKING:
     from megatron_det.testing.ranks import run_on_ranks as run_on_ranks
     from megatron_det.verify.captures import replay_capture as replay_capture
 
-_HOMES = {
-    "BitMismatch": "kernels.replaying.comparison",
-    "RankError": "testing.ranks",
-    "STRESSORS": "kernels.replaying.stressors",
-    "assert_replays": "kernels.replaying.replay",
-    "assert_same_bytes": "kernels.replaying.comparison",
-    "competing_streams": "kernels.replaying.stressors",
-    "delays": "kernels.replaying.stressors",
-    "poisoned_memory": "kernels.replaying.stressors",
-    "record_native_sums": "testing.native_sums",
-    "replay_capture": "verify.captures",
-    "run_on_ranks": "testing.ranks",
-    "shifted_allocations": "kernels.replaying.stressors",
-}
-
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"megatron_det.{_HOMES[name]}"), name)
+_HOMES = _Homes(__name__, __file__)
+__all__, __getattr__ = list(_HOMES), _HOMES.load
 
 
 def __dir__() -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron_det.compat.cpu import portable_cpu
 from megatron_det.compat.megatron import random_state
 from megatron_det.compat.torch import module_calls
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, other_format
 from megatron_det.files import replacing
 from megatron_det.model_state import step_points
 from megatron_det.trace.calls import Calls, Site, tensors_in
@@ -121,8 +121,5 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{path} is damaged, or is not a capture. Give a file that --capture wrote.")
     if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version!r}, and this megatron-det reads {FORMAT_VERSION}. "
-            "Upgrade megatron-det."
-        )
+        raise other_format(path, version, FORMAT_VERSION)
     return content

@@ -11,10 +11,11 @@ from megatron_det.records.metrics import AUX_STATE, FINAL_DIGESTS, is_evaluation
 from megatron_det.records.steps import describe_steps
 from megatron_det.text import name_ranks
 from megatron_det.trace import spread
+from megatron_det.trace.format import Vocabulary
 from megatron_det.trace.matching import Columns, Match, Side, match
 from megatron_det.trace.operator_search import with_operator
 from megatron_det.trace.origin import Context, Origin, explain
-from megatron_det.trace.reader import LaunchTrace, RankTrace, RunTrace, Vocabulary
+from megatron_det.trace.reader import LaunchTrace, RankTrace, RunTrace
 from megatron_det.trace.search import first_differences
 
 

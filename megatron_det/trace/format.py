@@ -64,6 +64,20 @@ class Label(NamedTuple):
     """Whose event it is, where the rank stands for several. Otherwise it is left out of the file."""
 
 
+class Vocabulary:
+    """One number for each label, in a rank's log, or over all the files that are compared."""
+
+    def __init__(self) -> None:
+        self.labels: list[Label] = []
+        self._numbers: dict[Label, int] = {}
+
+    def number(self, label: Label) -> int:
+        if label not in self._numbers:
+            self._numbers[label] = len(self.labels)
+            self.labels.append(label)
+        return self._numbers[label]
+
+
 def file_of(run_dir: Path, launch_id: str, rank: int) -> Path:
     return run_dir / FOLDER / launch_id / f"rank-{rank}.bin"
 

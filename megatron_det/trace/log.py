@@ -12,21 +12,20 @@ from megatron_det.compat.stack import gpu_in_use
 from megatron_det.compat.torch.module_calls import plain
 from megatron_det.errors import InputError
 from megatron_det.numerics.digest import Digests, as_array, as_words
-from megatron_det.trace.format import EVENT, Label
+from megatron_det.trace.format import EVENT, Label, Vocabulary
 
 NO_DIGEST = -1
 NO_MICROBATCH = -1
 
 
-class EventLog:
+class EventLog(Vocabulary):
     """Any thread may add to it. `drain` is the step's only wait for the device."""
 
     def __init__(self) -> None:
-        self.labels: list[Label] = []
+        super().__init__()
         self.epoch = 0
         """Counts the calls of `drain`. A handle from an earlier epoch is invalid."""
         self.lock = threading.RLock()
-        self._numbers: dict[Label, int] = {}
         self._digests = Digests()
         self._hash = None if gpu_in_use() else _fast_hash()
         self._rows: list[tuple[int, int, int, int]] = []
@@ -38,10 +37,7 @@ class EventLog:
 
     def number(self, label: Label) -> int:
         with self.lock:
-            if label not in self._numbers:
-                self._numbers[label] = len(self.labels)
-                self.labels.append(label)
-            return self._numbers[label]
+            return super().number(label)
 
     def digest(self, tensor: Tensor, offset: int | None = None) -> int:
         """Start on the tensor's digest, and return a handle for `add`. Those with an `offset` add up over shards."""

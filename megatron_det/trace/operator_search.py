@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, other_format
 from megatron_det.files import read_text
 from megatron_det.trace.matching import UNPAIRED, Match, Side
 from megatron_det.trace.origin import Origin, is_inside
@@ -66,10 +66,7 @@ def _events(path: Path, origin: Origin, side: Side, index: int) -> list[Event] |
     except (ValueError, KeyError, TypeError, RecursionError):
         raise _damaged(path) from None
     if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version!r}, and this megatron-det reads {FORMAT_VERSION}. "
-            "Upgrade megatron-det."
-        )
+        raise other_format(path, version, FORMAT_VERSION)
     if header["step"] != origin.step or not is_inside(origin.module, header["module"]):
         return None
     events = json.loads(body)
@@ -131,10 +128,7 @@ def _named(origin: Origin, name: str, event: Event, summary: str, apart: Any = N
     entries = manifest.lookup(name)
     if not entries and name.endswith((".forward", ".backward")):
         entries = manifest.lookup(name.rpartition(".")[0])
-    kernels = [
-        {"id": entry.id, "status": str(manifest.status(entry)), "remark": manifest.remark(entry)}
-        for entry in entries
-    ]
+    kernels = [manifest.summary(entry) for entry in entries]
     evidence = [summary, *([_in_words(apart)] if apart else [])]
     evidence += [f"In the manifest: {k['id']}, {k['status']}. {k['remark']}".strip() for k in kernels]
     evidence += ["The manifest has no entry for it."] * (not kernels)

@@ -339,7 +339,7 @@ def _manifest_entries(module: str, first: Finding, context: Context) -> list[dic
     if not kind or first.label.kind == Kind.HOOKED_GRADIENT:
         return []
     return [
-        {"id": entry.id, "status": str(manifest.status(entry)), "remark": manifest.remark(entry)}
+        manifest.summary(entry)
         for entry in manifest.lookup(kind)
         if not (context.on_cpu and "CPU" not in entry.needs)
         and not (first.label.kind < Kind.LOSS_GRADIENT and _BACKWARD.search(entry.name))

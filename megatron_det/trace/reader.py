@@ -13,27 +13,23 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, other_format
 from megatron_det.records.run import HEADER, Run
-from megatron_det.trace.format import EVENT, FOLDER, FORMAT_VERSION, FRAME, MAGIC, Kind, Label, file_of
+from megatron_det.trace.format import (
+    EVENT,
+    FOLDER,
+    FORMAT_VERSION,
+    FRAME,
+    MAGIC,
+    Kind,
+    Label,
+    Vocabulary,
+    file_of,
+)
 
 AXES = ("dp", "pp", "tp", "cp", "ep")
 _LONGEST_HEADER = 2**20
 _LABEL_TYPES = (int, str, str, str, int, bool, bool, bool)
-
-
-class Vocabulary:
-    """One number for each label, over all the files that are compared."""
-
-    def __init__(self) -> None:
-        self.labels: list[Label] = []
-        self._numbers: dict[Label, int] = {}
-
-    def number(self, label: Label) -> int:
-        if label not in self._numbers:
-            self._numbers[label] = len(self.labels)
-            self.labels.append(label)
-        return self._numbers[label]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -97,10 +93,7 @@ class RankTrace:
         except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
             raise self._unusable("has a damaged header") from None
         if version != FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format_version {version!r}, and this megatron-det reads {FORMAT_VERSION}. "
-                "Upgrade megatron-det."
-            )
+            raise other_format(self.path, version, FORMAT_VERSION)
         if owner != (launch_id, self.rank):
             raise self._unusable(
                 "is the trace of another run" if owner[0] != launch_id else "is another rank's trace"

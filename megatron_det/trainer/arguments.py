@@ -215,7 +215,7 @@ def complete(given: argparse.Namespace, world_size: int) -> argparse.Namespace:
         check_data_parallel_size(args.data_parallel_size, args.global_batch_size // args.micro_batch_size)
         settled = jobs.settle(Job.of(vars(args)), Job.of(vars(given)))
         vars(args).update(settled, gradient_grid=args.gradient_grid)  # a checkpoint may still give one
-        layout = reference.ReferenceLayout.parse(args.reference_layout) if args.reference_layout else layout
+        layout = reference.ReferenceLayout.parse(args.reference_layout)
     _check_model(args, layout.tp or args.tensor_model_parallel_size, given.sequence_parallel)
     _check_batch(args, layout)
     _check_combinations(args)

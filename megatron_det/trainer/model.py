@@ -10,6 +10,7 @@ import torch
 
 from megatron_det.compat import stack
 from megatron_det.errors import InputError
+from megatron_det.invariance.hooks import tp_sizes
 from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.model_state import parameters
 from megatron_det.numerics.seeds import derive_seed
@@ -63,12 +64,6 @@ def transformer_config(args: argparse.Namespace) -> Any:
     )
 
 
-def _shards(args: argparse.Namespace) -> int:
-    """How many of the reference layout's tensor-parallel shards this rank holds."""
-    size = ReferenceLayout.parse(args.reference_layout).tp if args.reference_layout else None
-    return size // args.tensor_model_parallel_size if size else 1
-
-
 @limits.megatron_refusals()
 def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size: int) -> list[Any]:
     """This rank's part of the model: one `GPTModel` for each virtual stage."""
@@ -76,7 +71,8 @@ def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size:
 
     te, vpp = config.transformer_impl == "transformer_engine", args.virtual_pipeline_model_parallel_size
     # Megatron-LM pads to a multiple that grows with TP, which makes the model depend on the layout.
-    multiple = math.lcm(args.make_vocab_size_divisible_by, groups.tp.size() * _shards(args))
+    tp = ReferenceLayout.parse(args.reference_layout).tp or groups.tp.size()
+    multiple = math.lcm(args.make_vocab_size_divisible_by, tp)
     chunks = []
     for virtual in range(vpp or 1):
         stage, vp_stage = virtual * groups.pp.size() + groups.pp.rank(), virtual if vpp else None
@@ -86,7 +82,7 @@ def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size:
         model = GPTModel(
             config,
             spec,
-            vocab_size=math.ceil(vocab_size / multiple) * multiple,
+            vocab_size=tp_sizes.padded(vocab_size, multiple),
             max_sequence_length=args.max_position_embeddings,
             pre_process=stage == 0,
             post_process=stage == groups.pp.size() * (vpp or 1) - 1,
@@ -100,7 +96,7 @@ def build_chunks(args: argparse.Namespace, config: Any, groups: Any, vocab_size:
 
 
 @torch.no_grad()
-def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None:
+def initialise(chunks: list[Any], args: argparse.Namespace) -> None:
     """Draw each random weight whole, from a seed of its global name, and keep this rank's slice.
 
     The distributions are Megatron's. One seed then gives one model on every layout and device.
@@ -109,13 +105,12 @@ def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None
         name, weight = found.name, found.parameter
         if weight.dim() < 2 and not name.endswith("router.bias"):
             continue  # Megatron has filled it with zeros or ones
-        size = (groups.expt_tp if found.is_expert else groups.tp).size() * _shards(args)
         dim = (
             getattr(weight, "partition_dim", -1) if getattr(weight, "tensor_model_parallel", False) else None
         )
         shape = list(weight.shape)
         if dim is not None:
-            shape[dim] *= size
+            shape[dim] *= found.tp_size
         std = args.init_method_std
         if "linear_proj" in name or "linear_fc2" in name:
             std /= math.sqrt(2 * args.num_layers)
@@ -124,7 +119,7 @@ def initialise(chunks: list[Any], args: argparse.Namespace, groups: Any) -> None
         if dim is not None:
             # Each rank holds its slice of the gate, then its slice of the linear half.
             halves = full.chunk(2 if args.swiglu and "linear_fc1" in name else 1, dim)
-            full = torch.cat([half.chunk(size, dim)[found.tp_rank] for half in halves], dim)
+            full = torch.cat([half.chunk(found.tp_size, dim)[found.tp_rank] for half in halves], dim)
         weight.copy_(full)
 
 

@@ -16,6 +16,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.megatron import optimizers
 from megatron_det.errors import InputError
 from megatron_det.numerics.seeds import derive_seed
+from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.rules.job import Job
 from megatron_det.runtime import setup
 from megatron_det.runtime.configuration import Source
@@ -49,8 +50,9 @@ class Trainer:
                 "stages or experts. Pass --deterministic-collectives, or give each rank a GPU."
             )
         timeout = datetime.timedelta(minutes=args.distributed_timeout_minutes)
-        self._collection = setup.create_groups(
-            settings, layout, gloo=args.use_distributed_optimizer, timeout=timeout
+        sizes = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "ep", "etp")}
+        self._collection = ProcessGroupCollection.from_layout(
+            **sizes, gloo=args.use_distributed_optimizer, deterministic=settings.fixed_order, timeout=timeout
         )
         self.groups: Any = self._collection.deterministic or self._collection
 
@@ -58,7 +60,7 @@ class Trainer:
         self._seed(derive_seed(args.seed))
         with run.building(self.groups):
             chunks = model.build_chunks(args, self.config, self.groups, self.samples.vocab_size)
-        model.initialise(chunks, args, self.groups)
+        model.initialise(chunks, args)
         self.model = model.distribute(chunks, args, self.config, self.groups)
         self.optimizer = model.build_optimizer(self.model, args, self.config, self.groups)
         self.schedule = model.build_schedule(self.optimizer, args)

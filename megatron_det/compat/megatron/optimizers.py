@@ -10,8 +10,7 @@ from megatron_det.compat.classes import is_a
 
 def parts(optimizer: Any) -> list[Any]:
     """The optimizers in a chain (dense and expert parameters have one each), or the optimizer itself."""
-    chained = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if chained is None else [part for link in chained for part in parts(link)]
+    return [each for each in unchained(optimizer) if getattr(each, "chained_optimizers", None) is None]
 
 
 def counted_parameters(part: Any) -> list[torch.Tensor]:

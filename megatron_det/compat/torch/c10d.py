@@ -70,8 +70,11 @@ def premul_factor(op: Any) -> float | torch.Tensor:
     return op.__getstate__()[1]
 
 
-def default_store() -> dist.Store:
-    return distributed_c10d._get_default_store()
+def gather_objects(mine: Any) -> list[Any]:
+    """That of each rank of the default group."""
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, mine)
+    return everyones
 
 
 def native_backend_of(group: dist.ProcessGroup, device: torch.device) -> str | None:

@@ -68,25 +68,3 @@ def fp8_transpose(input: Tensor, dtype: Any, *, out: Tensor | None) -> Tensor:
 @tex.provides
 def swap_first_dims(tensor: Tensor, *, out: Tensor | None) -> Tensor:
     return _moved(tensor.transpose(0, 1), out)
-
-
-@tex.provides
-def fused_multi_row_padding(
-    input: Tensor, output: Tensor, rows: Sequence[int], padded_rows: Sequence[int]
-) -> None:
-    """Each expert's rows, followed by rows of zeros."""
-    for source, target in zip(
-        input.data.split(list(rows)), output.data.split(list(padded_rows)), strict=True
-    ):
-        target[: len(source)] = source
-        target[len(source) :] = 0
-
-
-@tex.provides
-def fused_multi_row_unpadding(
-    input: Tensor, output: Tensor, padded_rows: Sequence[int], rows: Sequence[int]
-) -> None:
-    for source, target in zip(
-        input.data.split(list(padded_rows)), output.data.split(list(rows)), strict=True
-    ):
-        target.copy_(source[: len(target)])

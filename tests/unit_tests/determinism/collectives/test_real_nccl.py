@@ -80,7 +80,12 @@ def mismatched():
 
 def late():
     """Rank 2 stays away until another rank's monitor has reported it."""
-    group, store, messages, handler = dist.new_group(), c10d.default_store(), [], logging.Handler()
+    group, store, messages, handler = (
+        dist.new_group(),
+        dist.distributed_c10d._get_default_store(),
+        [],
+        logging.Handler(),
+    )
     handler.emit = lambda record: (messages.append(record.getMessage()), store.add("reported", 1))
     logging.getLogger("megatron_det").addHandler(handler)
     summed(group)
@@ -93,7 +98,7 @@ def late():
 
 def initialised_again_with_a_device():
     """With a `device_id`, torch connects at once, and makes each native group by a split."""
-    rank, store, sums = dist.get_rank(), c10d.default_store(), []
+    rank, store, sums = dist.get_rank(), dist.distributed_c10d._get_default_store(), []
     for backend in (f"det_{NATIVE}", NATIVE):
         dist.destroy_process_group()
         again = dist.PrefixStore(backend, store)
