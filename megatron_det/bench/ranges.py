@@ -12,28 +12,25 @@ from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 
 
-class Ranges:
+class Ranges(Patches):
     """Inside its `with` block each range goes to torch's profiler, and on a GPU to NVTX, after `prefix`.
 
     Megatron (0.16 to 0.21) sends its ranges to `torch.cuda.nvtx` alone, which torch's profiler does not see.
     """
 
     def __init__(self, prefix: str) -> None:
-        self._prefix, self._patches = prefix, Patches()
-        self._thread = threading.local()
+        super().__init__()
+        self._prefix, self._thread = prefix, threading.local()
 
     def __enter__(self) -> Self:
         from megatron.core import utils
 
         self._nvtx_push, self._nvtx_pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
-        self._patches.set(utils, "_nvtx_enabled", True)
-        self._patches.set(utils, "_nvtx_range_get_func_path", _name_of_the_caller)
-        self._patches.set(torch.cuda.nvtx, "range_push", self._push)
-        self._patches.set(torch.cuda.nvtx, "range_pop", self._pop)
+        self.set(utils, "_nvtx_enabled", True)
+        self.set(utils, "_nvtx_range_get_func_path", _name_of_the_caller)
+        self.set(torch.cuda.nvtx, "range_push", self._push)
+        self.set(torch.cuda.nvtx, "range_pop", self._pop)
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._patches.undo()
 
     @contextlib.contextmanager
     def named(self, name: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from megatron_det.cli.output import parser_for, print_json, print_table
+from megatron_det.launch.launcher import is_one_rank_of_a_job, run_job
 from megatron_det.runtime.flags import count
 from megatron_det.text import count_of
 
@@ -46,8 +47,6 @@ def main(argv: Sequence[str]) -> int:
         "--samples", type=count, default=18, metavar="N", help="timings of each method (default: %(default)s)"
     )
     args = parser.parse_args(argv)
-
-    from megatron_det.launch.launcher import is_one_rank_of_a_job, run_job
 
     nproc = 2 if args.nproc is None and not is_one_rank_of_a_job() else args.nproc
     return run_job(_report, (args,), nproc, backend="native")

@@ -10,6 +10,7 @@ from megatron_det.bench import jobs, nsight, plan
 from megatron_det.bench.summary import DEFAULT_LIMIT, SHORTEST_STEP, Row, summarise
 from megatron_det.cli import DIFFERS, HOLDS
 from megatron_det.cli.output import parser_for, print_json, print_table
+from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.launch import launcher
@@ -119,8 +120,6 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _plan(args: argparse.Namespace, overrides: list[str]) -> tuple[plan.Plan, str]:
-    from megatron_det.compat import stack
-
     ranks, device = launcher.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
     reference = plan.parse_overrides(overrides).reference_layout

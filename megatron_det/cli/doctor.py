@@ -11,6 +11,7 @@ from megatron_det.compat import extensions, probes, stack
 from megatron_det.determinism import check
 from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import add_determinism_args
+from megatron_det.launch import launcher
 from megatron_det.rules import agreement
 from megatron_det.rules.machine import Machine
 from megatron_det.rules.report import Report, Verdict
@@ -32,8 +33,6 @@ def main(argv: Sequence[str]) -> int:
     parser = parser_for("doctor", _DESCRIPTION, _EPILOG)
     parser.add_argument("--nproc", type=int, metavar="N", help="start N local ranks")
     args = add_determinism_args(parser).parse_args(argv)
-    from megatron_det.launch import launcher
-
     report = check(args)
     if launcher.world_size(args.nproc) == 1:
         return _conclude(_describe(report), args.json)

@@ -41,7 +41,7 @@ def _create_gloo(spec: Any, options: Any) -> FixedOrderGroup:
 
     def connect() -> Transport:
         with _threads_do_not_preempt():
-            return GlooTransport(c10d.new_gloo(store, rank, size, timeout), rank, size)
+            return GlooTransport(dist.ProcessGroupGloo(store, rank, size, timeout=timeout), rank, size)
 
     return FixedOrderGroup("det_gloo", ("cpu", "cuda"), _communicator(spec, connect, ThreadEngine()), options)
 

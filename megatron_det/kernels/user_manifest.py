@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from megatron_det.errors import InputError
+from megatron_det.errors import InputError, other_format
 from megatron_det.files import read_text
 from megatron_det.kernels.entry import Entry
 
@@ -34,9 +34,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     if str(version := document.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format_version {version!r}, and this megatron-det reads {FORMAT_VERSION}."
-        )
+        raise other_format(path, version, FORMAT_VERSION)
     rows = document.pop("kernel", [])
     if document or not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         found = ", ".join(document) or "[kernel]"

@@ -34,7 +34,7 @@ def world_size(nproc: int | None) -> int:
 def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
     """Take this rank's GPU, and initialise the default group.
 
-    `backend` is a name for torch, "native" for the one that suits this machine, or None.
+    `backend` is a name for torch, "native" or "fixed-order" for one that suits this machine, or None.
     """
     import torch
     import torch.distributed as dist
@@ -47,11 +47,12 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
         os.environ.update(NCCL_HOSTID=f"megatron-det-rank-{os.environ['RANK']}", NCCL_NET="Socket")
     if backend is None:
         return
-    if backend.startswith("det_"):
-        from megatron_det.collectives import register_backends
+    name = native_backend() if backend in ("native", "fixed-order") else backend
+    if backend.startswith(("det_", "fixed-order")):
+        from megatron_det.collectives.backends import fixed_order_backend
 
-        register_backends()
-    dist.init_process_group(native_backend() if backend == "native" else backend, timeout=timeout)
+        name = fixed_order_backend(name.removeprefix("det_"))
+    dist.init_process_group(name, timeout=timeout)
 
 
 def run_job(

@@ -10,14 +10,6 @@ import sys
 from megatron_det.errors import InputError
 from megatron_det.runtime import placement
 
-
-def exit_with(status: int) -> None:
-    """For an exit handler, which has no other way to set the status and still let Python close its files."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
-    libc["__cxa_atexit"](libc.fflush, None, None)
-
-
 REFUSED = 2
 
 
@@ -29,7 +21,10 @@ def refuse_at_exit(error: InputError) -> None:
             print(f"megatron-det: {error}", file=sys.stderr, flush=True)
     if multiprocessing.parent_process():  # it would end by os._exit too
         os._exit(REFUSED)
-    exit_with(REFUSED)
+    # An exit handler has no other way to set the status and still let Python close its files.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(REFUSED), None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def tell_the_launcher(status: int, mistake: str | None) -> bool:

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import torch
+import torch
+
+from megatron_det.collectives.log import call_site, format_site
+from megatron_det.compat.torch.dispatch import native_reductions
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeSum:
     operation: str
     reduction: str
-    dtype: "torch.dtype"
+    dtype: torch.dtype
     #: `file:line` of the nearest caller outside torch.
     site: str
 
@@ -30,12 +31,9 @@ def record_native_sums() -> Iterator[list[NativeSum]]:
             train_step()
         assert not sums
     """
-    from megatron_det.collectives.log import call_site, format_site
-    from megatron_det.compat.torch.dispatch import native_reductions
-
     sums: list[NativeSum] = []
 
-    def listen(operation: str, reduction: str, tensors: list["torch.Tensor"]) -> None:
+    def listen(operation: str, reduction: str, tensors: list[torch.Tensor]) -> None:
         floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
         if floats and reduction in ("SUM", "AVG", "PREMUL_SUM", "PRODUCT"):
             sums.append(NativeSum(operation, reduction, floats[0], format_site(call_site(sys._getframe(1)))))

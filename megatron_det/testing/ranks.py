@@ -11,7 +11,6 @@ from megatron_det.compat import stack
 from megatron_det.launch import launcher
 from megatron_det.launch.local_ranks import start_ranks
 from megatron_det.launch.processes import ProcessFailure
-from megatron_det.runtime import placement
 
 T = TypeVar("T")
 
@@ -58,8 +57,6 @@ def _rank_main(function: Callable[..., T], args: tuple[Any, ...], backend: str |
     import torch
 
     faulthandler.dump_traceback_later(0.9 * timeout, file=2)  # where a rank that hangs is stuck
-    if backend == "fixed-order":
-        backend = f"det_{placement.native_backend()}"
     launcher.join(backend, datetime.timedelta(seconds=timeout))
     torch.set_num_threads(1)
     return function(*args)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_det.compat.classes import is_a
+from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
 from megatron_det.model_state import step_points
 from megatron_det.trace.format import Kind, Label
@@ -114,11 +115,9 @@ class Calls:
         recomputed = module_calls.in_backward()
         outermost = not self._stack and not recomputed
         if outermost and not site.module.training and not torch.is_grad_enabled():
-            self._muted = True  # evaluation is no part of the step
-            try:
+            with Patches() as patches:
+                patches.set(self, "_muted", True)  # evaluation is no part of the step
                 return call(*args, **kwargs)
-            finally:
-                self._muted = False
         if not self._stack:
             self._seen.clear()
         if outermost:

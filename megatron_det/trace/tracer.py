@@ -1,7 +1,6 @@
 """Tracing one rank's steps: its modules, gradients, collectives and state."""
 
 import collections
-import contextlib
 import functools
 import zlib
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls
 from megatron_det.errors import InputError
-from megatron_det.model_state import step_points
+from megatron_det.model_state import aux_state, step_points
 from megatron_det.model_state.parameters import (
     GlobalParameter,
     Model,
@@ -45,7 +44,7 @@ class Tracer:
         # Tensor-parallel shards of one rank take turns in the middle of their calls.
         self._calls = collections.defaultdict[int | None, Calls](lambda: Calls(log, self._begin))
         self._collectives = _Collectives(log)
-        self._armed: contextlib.ExitStack | None = None
+        self._armed = Patches()
         self._begun = False
         self._carried: dict[tuple[Shard, str], int] = {}
         self._label = functools.cache(self._number)
@@ -80,9 +79,8 @@ class Tracer:
     def arm(self) -> None:
         if self._armed:
             return
-        self._armed = contextlib.ExitStack()
-        patches = self._armed.enter_context(Patches())
-        self._armed.enter_context(observe(self._collectives))
+        patches = self._armed
+        patches.enter(observe(self._collectives))
         compiled = {k: v for chunk in self._chunks for k, v in module_calls.compiled_wrappers(chunk).items()}
         for site in self._sites:
             for look in (each for each in self.looks if each.target.module == self._names[site.module]):
@@ -98,9 +96,8 @@ class Tracer:
         step_points.before_update(self._optimizer, self._reduced_gradients, patches)
 
     def disarm(self) -> None:
-        armed, self._armed, self._carried = self._armed, None, {}
-        if armed:
-            armed.close()
+        self._armed.undo()
+        self._carried = {}
 
     def end_step(self, step: int, *, keep: bool) -> dict[tuple[Shard, str], int]:
         """Write the step's events, or forget them. Returns the digests that it took of the state."""
@@ -137,11 +134,9 @@ class Tracer:
                 else:
                     self._add_state(Kind.START, shard, role, tensor)
         for site in self._sites:
-            module = site.module
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name not in module._non_persistent_buffers_set:
-                    label = self._log.number(Label(Kind.START, self._names[module], name, portable=False))
-                    self._log.add(label, NO_MICROBATCH, self._log.digest(buffer))
+            for name, buffer in aux_state.persistent_buffers(site.module):
+                label = self._log.number(Label(Kind.START, self._names[site.module], name, portable=False))
+                self._log.add(label, NO_MICROBATCH, self._log.digest(buffer))
 
     def _add_state(self, kind: Kind, shard: Shard, role: str, tensor: Tensor) -> None:
         label = self._label(kind, shard.of, role, shard)

@@ -15,13 +15,10 @@ def _global_vars() -> Any:
     return importlib.import_module("megatron.training.global_vars")
 
 
-def _current() -> Any:
-    return getattr(_global_vars(), "_GLOBAL_RUN_CONFIG", None)
-
-
 def sections() -> list[Any]:
     """Its parts, whose fields are named as the arguments. There are none until it is set."""
-    return [part for part in getattr(_current(), "__dict__", {}).values() if hasattr(part, "__dict__")]
+    config = getattr(_global_vars(), "_GLOBAL_RUN_CONFIG", None)
+    return [part for part in getattr(config, "__dict__", {}).values() if hasattr(part, "__dict__")]
 
 
 def when_set(patches: Patches, then: Callable[[], object]) -> None:

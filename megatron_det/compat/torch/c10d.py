@@ -86,10 +86,6 @@ def nccl_options_of(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("cuda")).options
 
 
-def new_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
-    return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
-
-
 def new_nccl(group: Any, timeout: datetime.timedelta, options: Any) -> Any:
     """NCCL for the group that torch describes in `group`, set up as `new_group(backend="nccl")` would."""
     if not dist.is_nccl_available() or not torch.cuda.device_count():

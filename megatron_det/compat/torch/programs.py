@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -95,7 +94,7 @@ def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
         return step
 
     # The stack says which steps are under way. A counter would stay too high after a step that raises.
-    steps = surrounded(print).__code__, _torchs_step_wrapper()
+    steps = surrounded(print).__code__, torch.optim.Optimizer.profile_hook_step(print).__code__
 
     @torch.compiler.disable
     def ended(optimizer: Any, result: Any) -> None:
@@ -110,10 +109,6 @@ def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
     for kind in dict.fromkeys(_descendants(MegatronOptimizer)):
         if "step" in vars(kind):
             patches.set(kind, "step", surrounded(vars(kind)["step"]))
-
-
-def _torchs_step_wrapper() -> types.CodeType:
-    return torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def _descendants(kind: type) -> list[type]:

@@ -1,12 +1,13 @@
 """Running a case and judging it against its golden values."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from megatron_det.errors import InputError
 from megatron_det.golden import platforms
@@ -60,7 +61,7 @@ class Outcome:
         return printable(lines)
 
 
-class Runner:
+class Runner(contextlib.ExitStack):
     """Runs cases one after another. Use it in a `with` block, which ends the processes that it keeps.
 
     `golden` is a folder of golden values, or one file, which then counts as this platform's.
@@ -78,15 +79,10 @@ class Runner:
         self._script = script and os.path.abspath(script)
         self._golden = None if golden is None else Path(golden)
         self._nproc = nproc
-        self._launcher = Launcher()
+        super().__init__()
+        self._launcher = self.enter_context(contextlib.closing(Launcher()))
         # Cases that share a golden file must agree even where it is absent, or being rewritten.
         self._first_to_run: dict[Path, tuple[Path, Metrics]] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._launcher.close()
 
     def golden_place(self, case: Case) -> Path:
         """The folder with a file for each platform, or the one file."""
