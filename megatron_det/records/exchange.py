@@ -106,7 +106,8 @@ class Lockstep:
         kind = next((kind.__name__ for kind in _MISTAKES if isinstance(fault, kind)), None)
         mine: list[Any] = [place, message, fault and [kind, str(fault)]]
         reports = self._exchange(mine)
-        if fault:
+        # A mistake is the lowest rank's, so that all say the same. Any other fault keeps its traceback.
+        if fault and (not kind or next(each for *_, each in reports if each) == mine[2]):
             raise fault
         for rank, (_, _, theirs) in enumerate(reports):
             if theirs:
