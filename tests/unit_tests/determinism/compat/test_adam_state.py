@@ -1,5 +1,7 @@
 """A checkpoint that is saved before Adam's first update loads."""
 
+import functools
+
 from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import SHARDED, arguments
@@ -14,8 +16,8 @@ def _save_and_load_before_a_step(folder):
         saves = folder / str(index)
         given = f"--deterministic-mode --num-layers 1 --global-batch-size 2 --save {saves} {flags}"
         straight, saver, loader = (Trainer(arguments(given)) for _ in range(3))
-        checkpoints.save(saver)
-        checkpoints.load(loader, next(saves.glob("iter_*")))
+        saver.run.save(saver.state, 0, functools.partial(checkpoints.save, saver))
+        loader.run.load(loader.state, functools.partial(checkpoints.load, loader, next(saves.glob("iter_*"))))
         found = [resume.digests(straight.model, straight.optimizer)]
         for trainer in (straight, saver, loader):
             trainer.step()
