@@ -110,7 +110,7 @@ def runtime_config_update(run: Run, call: Call, given: Given) -> None:
 
 
 def _build_distributed_model(run: Run, call: Call, given: Given) -> Any:
-    with run.building(given["pg_collection"]):
+    with run.building(given["pg_collection"], pads_the_vocabulary=given["cfg"].model.should_pad_vocab):
         return call()
 
 

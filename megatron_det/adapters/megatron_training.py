@@ -85,7 +85,7 @@ def validate_args(run: Run, call: Call, given: Given) -> Any:
 
 
 def setup_model_and_optimizer(run: Run, call: Call, given: Given) -> Any:
-    with run.building(given.get("pg_collection")):
+    with run.building(given.get("pg_collection"), pads_the_vocabulary=None):
         model, optimizer, scheduler, *_ = result = call()
     run.built(State(model, optimizer, scheduler))
     return result

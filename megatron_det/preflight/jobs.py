@@ -220,14 +220,16 @@ def _read_megatron(job: Job) -> Settings:
     def under(guarantee: Guarantee) -> Launch:
         complete = _with(args, flags, guarantee)
         configs = [complete, *(handover.configs if handover else ())]
-        if guarantee < Guarantee.LAYOUT:
-            return Launch(configs)
+        described, given = rules_job.Job.of(vars(complete)), rules_job.Job.of(vars(parsed))
         try:
+            configuration.check_device(described, gpu=not flags.portable_cpu)
+            if guarantee < Guarantee.LAYOUT:
+                return Launch(configs)
             models.check_class(handover.model if handover else ())
-            invariant_jobs.check_given(rules_job.Job.of(vars(parsed)))
-            invariant_jobs.settle(rules_job.Job.of(vars(complete)), rules_job.Job.of(vars(parsed)))
-        except DeterminismError as error:
-            return Launch(configs, error.violations)
+            invariant_jobs.check_given(given)
+            invariant_jobs.settle(described, given)
+        except InputError as error:
+            return Launch(configs, getattr(error, "violations", [str(error)]))
         return Launch(configs, gaps=_unknown_model(handover.model, args, job.script) if handover else ())
 
     return Settings(

@@ -33,7 +33,6 @@ class Job:
     expert_tensor_parallel_size: int | None = None
     sequence_parallel: bool = False
     use_distributed_optimizer: bool = False
-    use_precision_aware_optimizer: bool = False
 
     seed: int = 0
     num_experts: int = 0
@@ -42,7 +41,6 @@ class Job:
     iterations_to_skip: list[int] | None = None
     make_vocab_size_divisible_by: int = 1
     padded_vocab_size: int | None = None
-    should_pad_vocab: bool = False
     eval_interval: int = 0
     skip_train: bool = False
     log_num_zeros_in_grad: bool = False

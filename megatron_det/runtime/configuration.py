@@ -93,12 +93,16 @@ def configure(
             "since the script chooses a size that its flags do not show. Name the axes, as in dp2-tp2, and give "
             "any --context-parallel-size as a flag."
         )
-    if job.settings.get("async_save") and not stack.gpu_in_use():
-        raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
+    check_device(job, gpu=stack.gpu_in_use())
     if is_invariant:
         ours |= jobs.settle(job.changed(metadata_file.to_adopt(job)), given)
     source.write(ours)
     return result, Configured(source, ours, given)
+
+
+def check_device(job: Job, *, gpu: bool) -> None:
+    if job.settings.get("async_save") and not gpu:
+        raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")
 
 
 def _change(source: Source, change: Callable[[argparse.Namespace], None]) -> dict[str, Any]:

@@ -89,8 +89,11 @@ class Run:
         return self.job
 
     @contextlib.contextmanager
-    def building(self, groups: Any = None) -> Iterator[None]:
-        """Around the building of the model, on these process groups or else on Megatron's global ones."""
+    def building(self, groups: Any = None, *, pads_the_vocabulary: bool | None = False) -> Iterator[None]:
+        """Around the building of the model, on these process groups or else on Megatron's global ones.
+
+        The padding is that to a multiple of the TP size. None is Megatron-LM's rule: unless a padded size was given.
+        """
         self._claims.hold(job := self.current_job())
         if job.guarantee < Guarantee.LAYOUT:
             yield
@@ -105,10 +108,9 @@ class Run:
             reference_layout=job.reference_layout,
         )
         self._patches.on_undo(self.invariance.detach)
-        is_padded = job.should_pad_vocab or (
-            job.padded_vocab_size and not self._configured.given.padded_vocab_size
-        )
-        multiple = job.make_vocab_size_divisible_by if is_padded else 1
+        if pads_the_vocabulary is None:
+            pads_the_vocabulary = not self._configured.given.padded_vocab_size
+        multiple = job.make_vocab_size_divisible_by if pads_the_vocabulary else 1
         with self.invariance.initialising(
             sequence_parallel=job.reference_sequence_parallel, vocab_multiple=multiple
         ):

@@ -344,3 +344,11 @@ def test_help_does_not_import_torch():
     assert "--layout-invariant" in subprocess.check_output(
         [sys.executable, "-c", code], env=environment, text=True
     )
+
+
+@needs_training
+def test_a_job_for_a_cpu_cannot_save_in_the_background(check):
+    flags = SCRIPT, "--deterministic-mode", "--async-save", "--use-persistent-ckpt-worker"
+    assert check(*flags)[0] == 0
+    status, report = check(*flags, "--portable-cpu")
+    assert status == 2 and "needs a GPU" in str(report)

@@ -108,6 +108,7 @@ def test_evaluating_changes_no_bit_of_training(tmp_path):
     assert states("control", "--eval-interval 1") != states("plain", "--eval-interval 100")
 
 
-@pytest.mark.parametrize("seed", drawn_jobs.seeds(0, 1))
+# 196 has a vocabulary whose padding follows the TP size.
+@pytest.mark.parametrize("seed", drawn_jobs.seeds(1, 196))
 def test_a_drawn_job_has_the_same_bits_on_any_layout(seed, tmp_path):
     drawn_jobs.compare(drawn_jobs.draw(seed, engine=False), tmp_path)
