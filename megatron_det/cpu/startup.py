@@ -7,9 +7,8 @@ import sys
 import warnings
 from typing import Any
 
-from megatron_det.compat import extensions, probes
+from megatron_det.compat import extensions, probes, stack
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.stack import gpu_in_use
 from megatron_det.errors import InputError
 
 _patches = Patches()
@@ -24,7 +23,7 @@ def prepare() -> None:
     from megatron_det.cpu.engine import loader
 
     try:
-        if not gpu_in_use():
+        if not stack.gpu_in_use():
             # Importing dynamo records torch's functions, which must still be the real ones.
             import torch._dynamo  # noqa: F401
 
@@ -37,7 +36,7 @@ def prepare() -> None:
             # Pages of warnings about absent optional packages. `doctor` reports those.
             warnings.simplefilter("ignore")
             _import_megatron()
-        if not gpu_in_use():
+        if not stack.gpu_in_use():
             megatron_core.install(_patches)
         faults.install(_patches)
         extensions.explain_missing_apex(_patches)
@@ -69,7 +68,7 @@ def restore() -> None:
 
 
 def _import_megatron() -> None:
-    if not gpu_in_use():
+    if not stack.gpu_in_use():
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
     try:
         import megatron.core.models.gpt.gpt_layer_specs

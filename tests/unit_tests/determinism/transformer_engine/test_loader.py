@@ -68,6 +68,7 @@ def _works_without(left_out):
         devices.install(cpu)
         cpu.set(loader.attention_backends, "install", lambda patches: None)  # tested with attention
         loader.install(patches)
+        startup._prepare_spawned_processes(patches)
         try:
             _use_the_engine()
         except Exception:
