@@ -1,5 +1,6 @@
 # Each target does its own set-up. PYTHON picks the CI environment: 3.11 is the oldest, 3.12 and later the newest.
 # CI_ENV=te, with Python 3.12, is the newest with Transformer Engine over stand-in kernels.
+# CI_ENV=trainers, with Python 3.12, has Megatron-Bridge, Hugging Face's Trainer and Ray.
 PYTHON ?= python3
 CI_ENV := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
 VENV ?= .venv-$(CI_ENV)
@@ -8,11 +9,12 @@ PIP := $(BIN)/python -m pip install --quiet --constraint .ci/$(CI_ENV).txt
 RECIPE := --data-path LICENSE --hidden-dropout 0.1 --num-layers 2 --global-batch-size 8 --train-iters 10 --log-interval 10
 EXPERTS := --num-experts 4 --moe-token-dispatcher-type alltoall --disable-bias-linear --sequence-parallel
 EXTRAS_te := [te-cpu]
+SETUP_trainers := .ci/trainers.sh
 
 # The oldest environment runs the whole suite. The others run what can differ there.
 SUITE := tests/unit_tests/determinism
 TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
-	compat correctness integrations kernels numerics process_groups rules/test_environment.py rules/test_features.py \
+	adapters compat correctness integrations kernels numerics process_groups rules/test_environment.py rules/test_features.py \
 	release/test_interface.py release/test_stored_files.py release/test_second_release.py release/test_python_examples.py \
 	release/test_shell_examples.py::test_commands_with_a_pretrain_script \
 	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
@@ -23,6 +25,9 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
 	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
 TESTS_te := $(SUITE)/transformer_engine
+TESTS_trainers := $(SUITE)/adapters $(SUITE)/integrations/test_other_trainers.py
+# tests/environments.py checks that a test which one environment cannot run is in the list of one that can.
+export TESTS_newest TESTS_te TESTS_trainers
 
 .PHONY: verify test lint docs install
 
@@ -33,7 +38,7 @@ verify: install
 # Compiled first, or every rank would compile its imports again where Python does not write bytecode.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q megatron_det tests
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS_$(CI_ENV)) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ci-env $(CI_ENV) $(TESTS_$(CI_ENV)) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -47,8 +52,9 @@ docs: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml setup.py .ci/$(CI_ENV).txt megatron_det/numerics/_host_loops.c
+$(VENV)/.installed: pyproject.toml setup.py .ci/$(CI_ENV).txt $(SETUP_$(CI_ENV)) megatron_det/numerics/_host_loops.c
 	$(PYTHON) -m venv $(VENV)
+	$(if $(SETUP_$(CI_ENV)),$(SETUP_$(CI_ENV)) $(VENV) .venv-newest)
 	$(PIP) --editable '.$(EXTRAS_$(CI_ENV))'
 	touch $@
 

@@ -3,7 +3,7 @@ import os
 from hypothesis import settings
 
 # For a checkout that is not installed. The entry point has this same name, so the plugin never loads twice.
-pytest_plugins = ["megatron_det.testing.plugin"]
+pytest_plugins = ["megatron_det.testing.plugin", "tests.environments"]
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -17,7 +17,7 @@ from ..trainer.runs import PP2, SHARDED, TP2, steps
 EXAMPLES = Path(__file__).parents[4] / "examples"
 SCRIPT = str(EXAMPLES / "pretrain_script.py")
 HAS_TRAINING = importlib.util.find_spec("megatron.training") is not None
-needs_training = pytest.mark.skipif(not HAS_TRAINING, reason="this megatron-core has no megatron.training")
+needs_training = pytest.mark.needs("megatron.training")
 
 
 _FINISHED = []

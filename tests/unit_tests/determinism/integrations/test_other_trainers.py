@@ -1,6 +1,5 @@
-"""The commands in docs/adopting.md that need a package which CI does not install, as fresh launches."""
+"""The commands in docs/adopting.md that need the `trainers` environment, as fresh launches."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -14,10 +13,6 @@ from ..trainer.runs import contents, steps
 from .test_examples import EXAMPLES
 
 
-def needs(module):
-    return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"{module} is not installed")
-
-
 @pytest.fixture
 def verify(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -29,8 +24,7 @@ def verify(tmp_path, capsys, monkeypatch):
     return run
 
 
-@needs("transformers")
-@needs("accelerate")
+@pytest.mark.needs("transformers")
 @pytest.mark.parametrize("fault", [[], ["--unseeded-dropout"]], ids=["sound", "unseeded"])
 def test_hugging_faces_trainer(verify, fault):
     status, report = verify("--nproc", 3, EXAMPLES / "hf_trainer.py", "--deterministic-collectives", *fault)
@@ -38,13 +32,13 @@ def test_hugging_faces_trainer(verify, fault):
     assert (report["origin"] or {}).get("module") == ("transformer.h.1.mlp.dropout" if fault else None)
 
 
-@needs("ray")
+@pytest.mark.needs("ray")
 def test_ray_actors(verify):
     status, report = verify("--", sys.executable, EXAMPLES / "ray_actors.py")
     assert (status, report["steps"]["count"]) == (0, 5)
 
 
-@needs("megatron.bridge")
+@pytest.mark.needs("megatron.bridge")
 def test_bridge_records_its_own_steps_and_evaluations(verify, tmp_path):
     assert verify("--nproc", 3, EXAMPLES / "bridge.py", "--deterministic-collectives")[0] == 0
     lines = steps(tmp_path / "first")
@@ -57,7 +51,7 @@ def test_bridge_records_its_own_steps_and_evaluations(verify, tmp_path):
     assert [line["step"] for line in lines if "validation lm loss" in line] == [2, 4]
 
 
-@needs("megatron.bridge")
+@pytest.mark.needs("megatron.bridge")
 def test_a_copy_of_the_bridge_example_saves_and_verify_leaves_its_checkpoint_alone(verify, tmp_path):
     saves, script = tmp_path / "saves", tmp_path / "saving.py"
     settings = f"CheckpointConfig(save={str(saves)!r}, save_interval=4, ckpt_format='torch_dist')"

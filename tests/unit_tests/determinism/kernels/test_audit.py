@@ -145,7 +145,7 @@ def run_the_example(folder, flags):
     return out.getvalue()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("megatron.training"), reason="needs megatron.training")
+@pytest.mark.needs("megatron.training")
 def test_a_users_script_is_audited_and_keeps_its_bits(tmp_path):
     run_on_ranks(run_the_example, 1, tmp_path / "plain", [], backend=None)
     (said,) = run_on_ranks(run_the_example, 1, tmp_path / "audited", ["--audit-kernels"], backend=None)

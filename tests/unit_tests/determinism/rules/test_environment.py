@@ -91,11 +91,13 @@ def test_a_useless_or_risky_setting_warns_and_is_kept(name):
         assert applied(**{name: "1"})[name] == "1"
 
 
+@pytest.mark.needs("megatron.training")
 def test_every_variable_that_megatron_checks_has_a_rule_with_its_default():
     from megatron_det.cpu.startup import prepare
 
     prepare()
-    theirs = pytest.importorskip("megatron.training.determinism")
+    from megatron.training import determinism as theirs
+
     assert theirs.DETERMINISM_ENV_VAR_DEFAULTS.items() <= applied().items()
     assert theirs.ACCEPTED_ENV_VAR_VALUES.keys() <= {rule.name for rule in RULES}
     theirs.apply_determinism_env(applied())

@@ -108,7 +108,8 @@ def megatron():
 
 @pytest.fixture(scope="module")
 def parser(megatron):
-    arguments = pytest.importorskip("megatron.training.arguments")
+    from megatron.training import arguments
+
     return arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
 
 
@@ -219,12 +220,14 @@ def test_a_real_config_is_refused_with_its_class_and_its_enums_are_read(megatron
     )
 
 
+@pytest.mark.needs("megatron.training")
 def test_megatron_lms_default_arguments_suit_every_guarantee(parser):
     args = parser.parse_args([])
     assert refused(COLLECTIVES, args) == []
     assert refused(LAYOUT, args) == []
 
 
+@pytest.mark.needs("megatron.training")
 def test_every_attribute_and_flag_in_the_table_is_megatrons_own(megatron, parser):
     known = {*vars(parser.parse_args([])), *(f.name for c in megatron for f in dataclasses.fields(c))}
     known.add("data_parallel_size")  # validate_args derives it

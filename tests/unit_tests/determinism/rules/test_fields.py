@@ -40,8 +40,10 @@ def test_every_field_of_megatrons_config_classes_is_classified(core):
     assert found - fields.KNOWN == set(), ADVICE
 
 
+@pytest.mark.needs("megatron.training")
 def test_every_argument_and_whatever_validation_adds_is_classified(core):
-    arguments = pytest.importorskip("megatron.training.arguments")
+    from megatron.training import arguments
+
     added = {
         node.attr
         for node in ast.walk(ast.parse(inspect.getsource(arguments)))

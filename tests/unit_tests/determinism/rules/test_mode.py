@@ -174,9 +174,8 @@ def _autotune_policies():
     return before, modes, tuning.active_policy().verify_every
 
 
+@pytest.mark.needs("megatron.core.tuning")
 def test_triton_autotuners_are_pinned_on_a_gpu_and_the_users_policy_is_kept():
-    startup.prepare()
-    pytest.importorskip("megatron.core.tuning")
     assert run_on_ranks(_autotune_policies, 1, backend=None) == [(None, ["pinned", "auto"] * 2, 7)]
 
 

@@ -1,6 +1,5 @@
 """Judging real training runs: a few steps of a very small model."""
 
-import importlib.util
 import json
 import tempfile
 from pathlib import Path
@@ -29,10 +28,7 @@ MODEL_ARGS:
 RESUME = "  --save-interval: 2\nTEST_TYPE: ckpt-resume\n"
 EXAMPLE = Path(__file__).parents[4] / "examples" / "pretrain_script.py"
 
-needs_megatron_training = pytest.mark.skipif(
-    importlib.util.find_spec("megatron.training") is None,
-    reason="this megatron-core has no megatron.training",
-)
+needs_megatron_training = pytest.mark.needs("megatron.training")
 
 
 @pytest.fixture(scope="module")

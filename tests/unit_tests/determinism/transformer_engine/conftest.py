@@ -1,12 +1,6 @@
 import pytest
 
-from megatron_det.compat import probes, stack
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _needs_transformer_engine():
-    if not probes.transformer_engine_version():
-        pytest.skip("needs Transformer Engine: the te-cpu extra, or the te extra on a GPU")
+from megatron_det.compat import stack
 
 
 @pytest.fixture(scope="module", params=["stand-ins", pytest.param("gpu", marks=pytest.mark.gpu)])
