@@ -1,8 +1,9 @@
 """Megatron's distributed checkpoints, in the form that any layout can load."""
 
+import contextlib
 import copy
+import importlib
 import queue
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,10 @@ def save(state: dict[str, Any], directory: Path) -> None:
 
 def save_without_a_server(patches: Patches) -> None:
     """For one queue, each rank spawns a process that imports the script again. A synchronous save needs none."""
-    from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401  (loads the writer)
-
-    writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    if hasattr(writer, "_results_queue"):
-        patches.set(writer, "_results_queue", queue.Queue())
+    with contextlib.suppress(ImportError):  # 0.21 has no such writer
+        writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+        for name in vars(writer).keys() & {"get_write_results_queue", "_get_write_results_queue"}:
+            patches.set(writer, name, queue.Queue)
 
 
 def sharding_of(directory: Path) -> str:
