@@ -19,6 +19,7 @@ from megatron_det.rules.fields import UNEXAMINED, check_fields
 from megatron_det.rules.machine import has_gpu
 from megatron_det.rules.report import Finding, Report, Verdict
 from megatron_det.rules.traps import check_traps
+from megatron_det.rules.variables import RULES
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -98,7 +99,9 @@ def save_mode() -> Callable[[], None]:
         torch.set_num_threads(threads)
         for flag in flags:
             setattr(*flag)
-        for name in _defaults - env.keys():
+        # What the process has already read stays, or it would be too late to set it for another run.
+        read = {rule.name for rule in RULES if rule.deadline and rule.deadline.passed()}
+        for name in _defaults - env.keys() - read:
             os.environ.pop(name, None)
         if not enabled:
             _patches.undo()
