@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_det import determinism
 from megatron_det.compat.megatron import scripts
@@ -21,6 +21,9 @@ from megatron_det.runtime import guard, request, setup
 from megatron_det.runtime.endings import refuse_at_exit
 from megatron_det.runtime.flags import split_flags
 from megatron_det.runtime.settings import RunSettings
+
+if TYPE_CHECKING:
+    from megatron_det.runtime.run import Run
 
 _attached: "_Attachment | None" = None
 
@@ -54,6 +57,13 @@ def _end(error: BaseException | None) -> None:
     if attached is not None:
         with attached.patches:
             attached.finish(error)
+
+
+def current() -> tuple["Run", Patches]:
+    """For an adapter of your own: the run of this process, and the patches that `detach` undoes. It attaches."""
+    attach()
+    assert _attached is not None
+    return _attached.run, _attached.patches
 
 
 def attach_for_run() -> Callable[[BaseException], None]:

@@ -121,12 +121,13 @@ class Run:
         if self.invariance and state.optimizer is not None:
             self.invariance.attach(state.model, state.optimizer)
 
-    def load(self, state: State, read: Callable[[], int]) -> None:
+    def load(self, state: State, read: Callable[[], int]) -> int:
         """`read` loads the job's own checkpoint, and returns the step after which the job goes on."""
         with Patches() as patches:
             if self.program:  # Megatron may step the optimizer only to allocate its state
                 patches.set(self.program, "is_loading", True)
             self._continuity.load(self.current_job, state, read)
+        return self._continuity.step
 
     def has_data(self, describe: Callable[[Job], Mapping[str, Any]]) -> None:
         """`describe` gives the digests of the training data, as `data_identity.of_dataset` does."""
@@ -181,13 +182,13 @@ class Run:
         if not (invariance := self.invariance):
             return schedule
         reorders = not isinstance(invariance.microbatches, range)
-        if reorders and not self._has_its_data:
-            raise DeterminismError(
-                f"A replay of --reference-layout {self.job.reference_layout} must choose each rank's samples, "
-                "and this script does not read them through Megatron's sampler. Use --dataloader-type single."
-            )
 
         def forward_backward(**arguments: Any) -> Any:
+            if reorders and not self._has_its_data:
+                raise DeterminismError(
+                    f"A replay of --reference-layout {self.job.reference_layout} must choose each rank's samples, "
+                    "and this script does not read them through Megatron's sampler. Use --dataloader-type single."
+                )
             if reorders:  # the trainer has counted on equal shares
                 del arguments["num_microbatches"]
             return invariance.forward_backward(schedule, done, **arguments)
