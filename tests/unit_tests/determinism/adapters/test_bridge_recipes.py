@@ -1,6 +1,5 @@
 """Megatron-Bridge's own recipes, shrunk: four ranks train, and one process goes on from their checkpoint."""
 
-import importlib.util
 import json
 import sys
 import warnings
@@ -12,9 +11,7 @@ from megatron_det.testing import ranks, run_on_ranks
 
 from ..trainer.runs import steps
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("megatron.bridge"), reason="needs Megatron-Bridge"
-)
+pytestmark = pytest.mark.needs("megatron.bridge")
 
 
 @pytest.fixture(autouse=True)
