@@ -37,7 +37,9 @@ def is_installed(module):
     top, *rest = module.split(".")
     if not ((spec := importlib.util.find_spec(top)) and rest):
         return spec is not None
-    paths = (Path(folder, *rest) for folder in spec.submodule_search_locations)
+    # Of a namespace's folders, the first that has the package hides the others.
+    folders = [folder for folder in spec.submodule_search_locations if Path(folder, rest[0]).is_dir()]
+    paths = (Path(folder, *rest) for folder in folders[:1])
     return any(path.is_dir() or path.with_suffix(".py").exists() for path in paths)
 
 
