@@ -14,7 +14,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from megatron_det.adapters import bridge, megatron_training
 from megatron_det.compat import probes
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
@@ -87,6 +86,8 @@ def run(script: str | None, argv: Sequence[str], validate: scripts.Hook, gaps: l
 
     `gaps` gets a sentence for whatever could not be examined. If there is no result, one of them says why.
     """
+    from megatron_det.adapters import megatron_training
+
     with Patches() as patches:
         megatron_training.load(patches)
         dry = _DryRun(script, validate, gaps, patches)
@@ -125,6 +126,8 @@ class _DryRun:
 
     def __init__(self, script: str | None, validate: scripts.Hook, gaps: list[str], patches: Patches) -> None:
         import torch.distributed as dist
+
+        from megatron_det.adapters import bridge
 
         self._script, self._validate, self._gaps, self._patches = script, validate, gaps, patches
         self._start = len(gaps)
@@ -194,6 +197,8 @@ class _DryRun:
 
     def runtime_config_update(self, call: _Call, given: dict[str, Any]) -> NoReturn:
         """Megatron-Bridge's validation, with which its `pretrain` begins."""
+        from megatron_det.adapters import bridge
+
         source = bridge.source_of(given["cfg"])
         args = argparse.Namespace(**source.read())
 
