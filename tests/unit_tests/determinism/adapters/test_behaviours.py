@@ -247,7 +247,7 @@ def test_a_resume_on_another_number_of_ranks_says_that_the_bits_will_change(trai
 @cannot_apply(pytorch=OWN_SAVES)
 def test_a_folder_in_which_another_job_saves_is_refused(trainer):
     with save_folder.held(str(trainer.folder / "locked")):
-        ended, run_dir = trainer.launch(1, f"{MODE} --save locked --save-interval 2")
+        ended, run_dir = trainer.launch(3, f"{MODE} --save locked --save-interval 2")
     assert ended.status == 2 and "another job is saving there" in ended.err, str(ended)
     assert not (run_dir / "steps.jsonl").exists()
 

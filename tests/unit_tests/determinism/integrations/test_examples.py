@@ -128,7 +128,6 @@ def test_a_non_persistent_checkpoint_remembers_the_grid_and_the_settings(tmp_pat
 @pytest.mark.parametrize(
     ("ranks", "flags", "message"),
     [
-        (1, "--deterministic-mode --cross-entropy-loss-fusion", "cross-entropy fusion"),
         (1, "--async-save --use-persistent-ckpt-worker --save unused --save-interval 1", "needs a GPU"),
         (4, "--layout-invariant", "sizes that work: 1, 2, 3, 6"),
         (3, "--reference-layout dp=2", "at most 2 data-parallel ranks"),

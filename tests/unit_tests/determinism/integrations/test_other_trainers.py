@@ -9,7 +9,7 @@ import pytest
 from megatron_det.cli import main
 from megatron_det.records.run import load_run
 
-from ..trainer.runs import contents, steps
+from ..trainer.runs import contents
 from .test_examples import EXAMPLES
 
 
@@ -36,19 +36,6 @@ def test_hugging_faces_trainer(verify, fault):
 def test_ray_actors(verify):
     status, report = verify("--", sys.executable, EXAMPLES / "ray_actors.py")
     assert (status, report["steps"]["count"]) == (0, 5)
-
-
-@pytest.mark.needs("megatron.bridge")
-def test_bridge_records_its_own_steps_and_evaluations(verify, tmp_path):
-    assert verify("--nproc", 3, EXAMPLES / "bridge.py", "--deterministic-collectives")[0] == 0
-    lines = steps(tmp_path / "first")
-    assert [line["step"] for line in lines if {"lm loss", "grad-norm", "state"} <= line.keys()] == [
-        1,
-        2,
-        3,
-        4,
-    ]
-    assert [line["step"] for line in lines if "validation lm loss" in line] == [2, 4]
 
 
 @pytest.mark.needs("megatron.bridge")

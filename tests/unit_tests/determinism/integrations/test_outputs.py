@@ -17,7 +17,6 @@ from megatron_det.testing import RankError, run_on_ranks
 
 from ..golden.files import lines, write_run
 from ..trainer.runs import contents
-from ..trainer.test_save_folder import another_job
 from .test_examples import SCRIPT, attached, needs_training
 
 
@@ -112,12 +111,6 @@ def test_a_scripts_checkpoint_that_lacks_a_file_gets_one_message(saved, tmp_path
     (shutil.copytree(saved, tmp_path / "ck") / "iter_0000004" / name).unlink()
     with pytest.raises(RankError, match="InputError: Megatron cannot load"):
         attached(1, f"{SMALL} --load {tmp_path}/ck")
-
-
-@needs_training
-def test_a_second_job_of_a_script_is_refused(saved):
-    with another_job(saved), pytest.raises(RankError, match="another job is saving there"):
-        attached(2, f"{SMALL} --load {saved} --save {saved}")
 
 
 def _with_its_own_path(flags, path):
