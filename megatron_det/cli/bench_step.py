@@ -25,23 +25,6 @@ interleaved. --reference-layout names one more. The flags of `megatron-det pretr
 recipe."""
 
 _EPILOG = """\
-Recipes:
-  dense        4 layers of width 256 in fp32; on a GPU, of width 2048 in bf16
-  moe          the same, with 8 experts, top 2
-  tiny-layers  32 layers of width 16, which shows the host's time
-A rank's step has 2 microbatches, or 32 on a GPU.
-
-The report:
-  default, step  the median time of a step, on the slowest rank
-  ratio          the median of each round's ratio to default mode, which the gate looks at
-  interval       where the true median lies, by the sign test; with the limit inside, raise --rounds
-  extra B/param  tensor memory beyond default mode's, for each parameter of a rank, between steps
-  scratch        what the fixed-order collectives keep on the host besides
-
-The leaderboard has rank 0's ranges (with all inside them), operators and GPU kernels, each at its
-lowest time over the profiled steps. More calls than default mode's are added work. Equal calls of a
-large operator are usually noise.
-
 Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.
 
 Example:

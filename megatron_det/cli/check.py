@@ -26,14 +26,6 @@ CASE is a YAML file with MODEL_ARGS, or a folder of cases. FLAGS are the script'
 a script they are the built-in trainer's if it has them all, and otherwise Megatron's."""
 
 _EPILOG = """\
-FLAGS are added to each case, and its ENV_VARS go over this shell's. A ${VAR} that is not set stays
-as a placeholder. A case has --nproc ranks, or else GPUS_PER_NODE, or else 8 if its layout fits.
-MODEL_ARGS_2 is not judged, and a case that does not pretrain is skipped.
-
-A job is at best undecided if the parser lacks one of its flags, if Megatron's validation stops,
-with --use-checkpoint-args, or on a megatron-core without megatron.training. It is judged for a GPU
-unless it has --portable-cpu.
-
 The exit status is 2 if the guarantee that the flags ask for is not accepted.
 
 Example:

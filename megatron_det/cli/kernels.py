@@ -18,44 +18,6 @@ from megatron_det.kernels.families import FAMILIES
 from megatron_det.runtime.flags import count, number
 from megatron_det.text import count_of
 
-_LIST = """\
-A status follows from the entry's cases and the recorded GPU runs:
-  replayed on a GPU  all its cases repeated, byte for byte, on the device that --json names
-  replayed on CPU    they repeat in the test suite, eagerly, which says nothing of the GPU's kernel
-  awaiting a GPU     its case is written, and no recorded GPU run has passed it
-  refused            deterministic mode refuses or avoids its feature, and --audit-kernels stops at it
-  exempt             it has no case, for the reason that --json gives; some of these are untested
-
-Example:
-  megatron-det kernels list --family moe"""
-
-_CHECK = """\
-It exits with 1 on any of these:
-  unregistered  a kernel has no entry
-  stale         an entry has no kernel
-  no test       an entry's test does not exist, or its case does not fit the kernel's signature
-  changed       a kernel changed since the merge base with --base, and its test's file did not;
-                or a Megatron kernel's source differs from its release's
-
-Comments and formatting are no change. Where git cannot reach the base, the report says that nothing
-was compared. An atomic sum counts as a hazard unless its operand is plainly an integer.
-
-Example:
-  megatron-det kernels check"""
-
-_REPEAT = """\
-Each case runs in deterministic mode, and on a GPU under all stressors. Its result is one of:
-  same     every byte of its outputs, inputs and gradients repeated
-  differs  the tensor, the first index, the count and the distance follow
-  error    it raised, crashed or timed out; or gave NaN, no gradient, or a fallback's result
-  skipped  it needs a GPU, a package or another release, or --time-limit was reached
-
---interpret shows that a case works, and cannot show that it has no race. With NumPy 2.5, Triton
-3.6's interpreter fails on loops with run-time bounds, and 3.8's does not.
-
-Example:
-  megatron-det kernels replay bias_gelu"""
-
 
 def main(argv: Sequence[str]) -> int:
     raw = argparse.RawDescriptionHelpFormatter
@@ -67,9 +29,13 @@ def main(argv: Sequence[str]) -> int:
     )
     commands = parser.add_subparsers(required=True, metavar="list|check|replay")
 
-    def command(name: str, function: Any, summary: str, epilog: str, *, selects: bool) -> Any:
+    def command(name: str, function: Any, summary: str, example: str, *, selects: bool) -> Any:
         added = commands.add_parser(
-            name, help=summary, description=summary.capitalize() + ".", epilog=epilog, formatter_class=raw
+            name,
+            help=summary,
+            description=summary.capitalize() + ".",
+            epilog=f"Example:\n  megatron-det kernels {example}",
+            formatter_class=raw,
         )
         added.set_defaults(function=function)
         added.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -80,11 +46,13 @@ def main(argv: Sequence[str]) -> int:
             added.add_argument("--family", action="append", choices=[family.name for family in FAMILIES])
         return added.add_argument
 
-    add = command("list", _list, "show each registered kernel and its status", _LIST, selects=True)
+    add = command(
+        "list", _list, "show each registered kernel and its status", "list --family moe", selects=True
+    )
     add("--status", choices=[status.name.lower() for status in Status])
 
     add = command(
-        "check", _check, "hold source against the manifest, without importing it", _CHECK, selects=False
+        "check", _check, "hold source against the manifest, without importing it", "check", selects=False
     )
     add(
         "paths", nargs="*", type=Path, metavar="PATH", help="your own source; by default, Megatron's and ours"
@@ -103,19 +71,17 @@ def main(argv: Sequence[str]) -> int:
     add("--hazards", action="store_true", help="list Megatron's hazards, and not only count them")
 
     add = command(
-        "replay", _replay, "repeat each case on this machine, and compare the bytes", _REPEAT, selects=True
+        "replay",
+        _replay,
+        "repeat each case on this machine, and compare the bytes",
+        "replay bias_gelu",
+        selects=True,
     )
     add(
         "--interpret", action="store_true", help="run the Triton cases on the CPU, under Triton's interpreter"
     )
     add("--runs", type=number(int, 2), default=4, metavar="N", help="runs of each case (4)")
-    add(
-        "--jobs",
-        type=count,
-        default=1,
-        metavar="N",
-        help="worker processes, which share one device (1)",
-    )
+    add("--jobs", type=count, default=1, metavar="N", help="worker processes, which share one device (1)")
     add("--timeout", type=count, default=300, metavar="S", help="seconds for one case (300)")
     add("--time-limit", type=count, default=float("inf"), metavar="S", help="then skip what is left")
     args = parser.parse_args(argv)

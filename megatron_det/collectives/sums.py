@@ -21,11 +21,7 @@ from megatron_det.collectives.transports import ListGatherTransport, Transport
 from megatron_det.compat.torch import c10d
 from megatron_det.errors import DeterminismError
 from megatron_det.numerics import fixed_point
-from megatron_det.numerics.ordered_sum import (
-    accumulator_of,
-    is_narrow,
-    prepare_kernel,
-)
+from megatron_det.numerics.ordered_sum import accumulator_of, is_narrow, prepare_kernel
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # A chunk is received, summed and shared in three steps, and holds its buffers for two or all three of them.

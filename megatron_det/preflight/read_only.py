@@ -9,17 +9,9 @@ from typing import Any, NoReturn
 from megatron_det.compat.patches import Patches
 
 _EFFECTS = {
-    *(
-        "os.mkdir",
-        "os.remove",
-        "os.rmdir",
-        "os.rename",
-        "os.link",
-        "os.symlink",
-        "os.truncate",
-        "shutil.rmtree",
-    ),
-    *("os.system", "os.exec", "os.fork", "os.posix_spawn", "subprocess.Popen", "socket.connect"),
+    *("os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.link", "os.symlink", "os.truncate"),
+    *("shutil.rmtree", "os.system", "os.exec", "os.fork", "os.posix_spawn", "subprocess.Popen"),
+    "socket.connect",
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 

@@ -4,11 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron_det.compat import probes
-from megatron_det.rules.conditions import (
-    Condition,
-    machine_has,
-    on,
-)
+from megatron_det.rules.conditions import Condition, machine_has, on
 from megatron_det.rules.features import DELAYED_SCALING
 from megatron_det.rules.report import Finding, Verdict
 

@@ -48,10 +48,8 @@ class Run:
         self._reset()
 
     def _reset(self) -> None:
-        self._patches, self._claims = (
-            self._exits.enter_context(Patches()),
-            self._exits.enter_context(Claims()),
-        )
+        self._patches = self._exits.enter_context(Patches())
+        self._claims = self._exits.enter_context(Claims())
         self._continuity = Continuity()
         if known := self._configured:
             self._continuity = Continuity(known.own_names, keeps_streams=not known.source.seeds_each_step)
@@ -173,8 +171,7 @@ class Run:
             Claim(state.model, state.optimizer).check_everything(state.optimizer)
         trackers.listen(self._auxiliary, self._patches)
         options = {"groups": groups, "arguments": job.settings, "resumed_from": self._continuity.step}
-        mailbox = self.program.mailbox() if self.program and self.settings.wants_steps else None
-        recording = setup.Recording(self.settings, state.model, state.optimizer, mailbox, **options)
+        recording = setup.Recording(self.settings, state.model, state.optimizer, **options)
         self.recording = self._exits.enter_context(recording)
 
     def schedule(self, schedule: Schedule, done: int) -> Schedule:

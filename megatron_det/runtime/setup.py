@@ -46,12 +46,10 @@ def init_process_group(settings: RunSettings, **options: Any) -> None:
 class Recording(contextlib.ExitStack):
     """The run record, the replica check and the audit of the first step, as far as `settings` ask for them.
 
-    `options` are `Recorder`'s. With a `mailbox`, the record can end after the trainer has destroyed its groups.
+    `options` are `Recorder`'s.
     """
 
-    def __init__(
-        self, settings: RunSettings, model: Any, optimizer: Any, mailbox: Any = None, **options: Any
-    ) -> None:
+    def __init__(self, settings: RunSettings, model: Any, optimizer: Any, **options: Any) -> None:
         from megatron_det.runtime.recorder import Recorder
 
         super().__init__()
@@ -59,11 +57,8 @@ class Recording(contextlib.ExitStack):
         self.recorder: Recorder | None = None
         with contextlib.ExitStack() as exits:
             if settings.run_dir or settings.check_replicas:
-                recorder = Recorder(
-                    settings.run_dir, model, optimizer, **options, **settings.recorder_options
-                )
-                recorder._mailbox = mailbox
-                self.recorder = exits.enter_context(recorder)
+                options |= settings.recorder_options
+                self.recorder = exits.enter_context(Recorder(settings.run_dir, model, optimizer, **options))
             if settings.audit_kernels:
                 from megatron_det.runtime.audit import audited
 

@@ -14,11 +14,7 @@ from megatron_det.launch.processes import ProcessFailure
 
 T = TypeVar("T")
 
-_PRELOADED = (
-    "megatron_det.launch._preload",
-    "megatron_det.trainer.loop",
-    "megatron_det.runtime.recorder",
-)
+_PRELOADED = ("megatron_det.launch._preload", "megatron_det.trainer.loop", "megatron_det.runtime.recorder")
 
 
 class RankError(AssertionError):

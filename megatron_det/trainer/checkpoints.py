@@ -10,25 +10,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_det.checkpoints import (
-    metadata_file,
-    save_folder,
-    sharded,
-)
+from megatron_det.checkpoints import metadata_file, save_folder, sharded
 from megatron_det.checkpoints.every_rank import on_every_rank, on_rank_zero
 from megatron_det.errors import InputError
 from megatron_det.files import write_atomically
 from megatron_det.trainer.trainer import Trainer
 
 _SHAPE = (
-    *(
-        "num_layers",
-        "hidden_size",
-        "ffn_hidden_size",
-        "num_attention_heads",
-        "num_query_groups",
-        "kv_channels",
-    ),
+    *("num_layers", "hidden_size", "ffn_hidden_size", "kv_channels"),
+    *("num_attention_heads", "num_query_groups"),
     *("max_position_embeddings", "position_embedding_type", "normalization", "swiglu", "add_bias_linear"),
     *("untie_embeddings_and_output_weights", "num_experts", "moe_ffn_hidden_size"),
 )

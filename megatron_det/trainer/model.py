@@ -41,10 +41,7 @@ def transformer_config(args: argparse.Namespace) -> Any:
     from megatron.core.transformer import TransformerConfig
 
     te = args.transformer_impl == "transformer_engine"
-    needs_te = {
-        "--moe-grouped-gemm": args.moe_grouped_gemm,
-        "--moe-router-fusion": args.moe_router_fusion,
-    }
+    needs_te = {"--moe-grouped-gemm": args.moe_grouped_gemm, "--moe-router-fusion": args.moe_router_fusion}
     if not te and (flags := [flag for flag, used in needs_te.items() if used]):
         raise InputError(f"{' and '.join(flags)} needs Transformer Engine. Drop it.")
     if args.tp_comm_overlap:

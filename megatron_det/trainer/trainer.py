@@ -81,11 +81,7 @@ class Trainer:
         self.schedule.step(increment=1)
         self.iteration += 1
         self.consumed_samples += self.args.global_batch_size
-        metrics = {
-            "lm loss": loss,
-            "grad-norm": grad_norm,
-            "params-norm": self._params_norm(),
-        }
+        metrics = {"lm loss": loss, "grad-norm": grad_norm, "params-norm": self._params_norm()}
         # TensorBoard and Megatron's own tools hold float32.
         narrowed = {name: torch.as_tensor(value).float().item() for name, value in metrics.items()}
         return {**narrowed, "num-zeros": int(num_zeros)}

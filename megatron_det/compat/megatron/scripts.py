@@ -21,30 +21,19 @@ from megatron_det.errors import DeterminismError
 
 # Function: its module in megatron.training, and the parameters that we read.
 _HOOKS = {
-    "validate_args": ("arguments", ("args",)),
-    "load_checkpoint": ("checkpointing", ("ddp_model", "optimizer", "opt_param_scheduler")),
-    "save_checkpoint": ("checkpointing", ("iteration", "model", "optimizer", "opt_param_scheduler")),
-    "build_train_valid_test_datasets": ("training", ()),
-    "setup_model_and_optimizer": ("training", ()),
-    "train": ("training", ("model", "optimizer", "opt_param_scheduler", "config")),
-    "pretrain": ("training", ()),
-    "evaluate": ("training", ("model",)),
-    "evaluate_and_print_results": ("training", ("prefix", "model", "iteration")),
-    "train_step": ("training", ("forward_backward_func",)),
-    "training_log": (
-        "training",
-        (
-            "loss_dict",
-            "iteration",
-            "learning_rate",
-            "loss_scale",
-            "grad_norm",
-            "params_norm",
-            "num_zeros_in_grad",
-        ),
-    ),
-    "calc_params_l2_norm": ("training", ()),
-    "build_train_valid_test_data_loaders": ("training", ()),
+    "validate_args": ("arguments", "args"),
+    "load_checkpoint": ("checkpointing", "ddp_model optimizer opt_param_scheduler"),
+    "save_checkpoint": ("checkpointing", "iteration model optimizer opt_param_scheduler"),
+    "build_train_valid_test_datasets": ("training", ""),
+    "setup_model_and_optimizer": ("training", ""),
+    "train": ("training", "model optimizer opt_param_scheduler config"),
+    "pretrain": ("training", ""),
+    "evaluate": ("training", "model"),
+    "evaluate_and_print_results": ("training", "prefix model iteration"),
+    "train_step": ("training", "forward_backward_func"),
+    "training_log": ("training", "loss_dict iteration learning_rate loss_scale grad_norm params_norm"),
+    "calc_params_l2_norm": ("training", ""),
+    "build_train_valid_test_data_loaders": ("training", ""),
 }
 
 
@@ -76,8 +65,8 @@ def load(patches: Patches) -> None:
             warnings.simplefilter("ignore")
             importing.set(logging, "basicConfig", _logging.update)
             function = getattr(_module(module), name, None)
-        if function is None or not set(parameters) <= inspect.signature(function).parameters.keys():
-            unknown.append(f"{module}.{name}({', '.join(parameters)})")
+        if function is None or not set(parameters.split()) <= inspect.signature(function).parameters.keys():
+            unknown.append(f"{module}.{name}({', '.join(parameters.split())})")
     if unknown:
         raise DeterminismError(
             f"{where} is not a version that we can hook into: megatron.training lacks {'; '.join(unknown)}. "
