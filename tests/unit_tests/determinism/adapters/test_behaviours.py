@@ -71,7 +71,7 @@ COLUMNS = {
     "builtin": Column(None, f"{GPT} --hidden-dropout 0.1"),
     "own_loop": Column(
         EXAMPLES / "own_loop_adapter.py",
-        refused=("--reference-layout dp=2", "dp=2"),
+        refused=(f"{LAYOUT} --gradient-grid 1000", "--gradient-grid is 1000"),
         wrapped="own_loop.train_step",
         package="own_loop",
     ),
@@ -178,7 +178,7 @@ def test_one_process_replays_a_reference_layout(trainer):
     job = trainer.trained(3, "--reference-layout current")
     assert load_run(job).header["arguments"]["reference_layout"].startswith("dp=3")
     assert bits(job) == trainer.bits(1, "--reference-layout dp=3")
-    assert bits(job)[-1]["state"] != trainer.bits(1, LAYOUT)[-1]["state"]
+    assert bits(job)[-1]["state"] != trainer.bits(1, "--reference-layout dp=1")[-1]["state"]
 
 
 def test_a_setting_that_breaks_the_guarantee_is_refused(trainer):
