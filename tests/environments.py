@@ -16,6 +16,7 @@ HOMES = {
     "megatron.training": "newest",
     "megatron.training.losses": "newest",
     "megatron.core.tuning": "newest",
+    "triton": "newest",
     "transformer_engine": "te",
     "megatron.bridge": "trainers",
     "transformers": "trainers",

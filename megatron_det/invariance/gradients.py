@@ -58,7 +58,8 @@ class Gradients:
         # A rank's shards add their copies of a norm's gradient, so it needs each, and not just its optimizer's part.
         self._options = {"force_all_reduce": True} if (reference.tp or 0) > groups.tp.size() else {}
         for chunk in model:
-            ddp.align_gradients(chunk)
+            if chunk.config.gradient_accumulation_fusion:
+                ddp.align_gradients(chunk)
         self._bucket_groups = {chunk: ddp.bucket_groups(chunk) for chunk in model}
         self._buckets = {
             group: ddp.take_buckets(group, patches, as_integers=self._as_integers)

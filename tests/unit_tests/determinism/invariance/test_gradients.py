@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 
+from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
+from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.testing import run_on_ranks
 
 from ..trainer.runs import OVERLAP, SHARDED, arguments
@@ -151,11 +153,19 @@ def are_ordinary_again_after_detach():
     assert detached == Trainer(arguments("--deterministic-collectives --num-layers 2 --clip-grad 0")).step()
 
 
+def _as_if_fused(call, given):
+    with Patches() as patches:
+        patches.set(given["model"][0].config, "gradient_accumulation_fusion", True)
+        call()
+
+
 def are_aligned_alike_with_any_optimizer():
     """cuBLASLt picks a fused layer's kernel by the alignment of `main_grad`."""
     found = []
     for flags in ("", "--overlap-grad-reduce", SHARDED):
-        built = trainer(f"--ffn-hidden-size 37 {flags}")
+        with Patches() as patches:
+            patches.wrap(LayoutInvariance, "attach", _as_if_fused)
+            built = trainer(f"--ffn-hidden-size 37 {flags}")
         assert not any(parameter.main_grad.storage_offset() % 64 for parameter in built.model[0].parameters())
         built.step(), built.step()
         found.append(gradients(built))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_det.compat import probes, stack
+from megatron_det.compat import stack
 from megatron_det.errors import DeterminismError
 from megatron_det.kernels import manifest
 from megatron_det.kernels.entry import TORCH
@@ -186,7 +186,7 @@ def launch_and_audit():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not probes.triton_version(), reason="needs Triton")
+@pytest.mark.needs("triton")
 def test_a_triton_launch_is_listed_under_its_launcher():
     ((listing, error),) = run_on_ranks(launch_and_audit, 1)
     assert "ordered_sum_triton:ordered_sum_with_triton" in listing and not error

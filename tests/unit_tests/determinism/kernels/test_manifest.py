@@ -125,7 +125,7 @@ def test_every_compiled_function_and_all_that_claims_to_replays_on_cpu(present):
     ] == []
 
 
-@pytest.mark.skipif(not probes.triton_version(), reason="needs Triton")
+@pytest.mark.needs("triton")
 def test_triton_cases_reach_their_kernels_under_the_interpreter(present):
     same = replayed(Mode.INTERPRETER)
     assert same

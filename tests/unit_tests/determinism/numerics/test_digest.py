@@ -126,8 +126,8 @@ def test_the_torch_kernel_agrees():
     check_kernel(add_with_torch)
 
 
+@pytest.mark.needs("triton")
 def test_the_triton_kernel_agrees_in_the_interpreter():
-    pytest.importorskip("triton")
     code = (
         f"from {__name__} import check_kernel\n"
         "from megatron_det.numerics.digest_triton import add_with_triton\n"

@@ -1,4 +1,3 @@
-import importlib.util
 import math
 import os
 import subprocess
@@ -140,7 +139,7 @@ def check_triton_against_torch(device):
         assert torch.equal(out.cpu().view(torch.uint8), plain.view(torch.uint8))
 
 
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+@pytest.mark.needs("triton")
 def test_the_triton_kernels_match_torch_in_the_interpreter():
     code = f"from {__name__} import check_triton_against_torch as check; check('cpu')"
     done = subprocess.run(

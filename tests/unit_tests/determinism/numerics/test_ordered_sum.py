@@ -1,6 +1,5 @@
 """The order as arithmetic: torch's operations, and the Triton kernel."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from megatron_det.numerics.ordered_sum import (
 
 from ..collectives.reference import expected_sum, operands, raw
 
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_triton = pytest.mark.needs("triton")
 
 
 def summed(rows, function=ordered_sum, **options):
