@@ -120,6 +120,7 @@ def _run_until_the_ranks_meet(ranks, words):
     from megatron_det.compat.megatron import scripts
     from megatron_det.compat.patches import Patches
     from megatron_det.preflight import dry_run
+    from megatron_det.runtime import configuration
 
     def pretrain(call, given):
         config = given["cfg_container"]
@@ -138,7 +139,8 @@ def _run_until_the_ranks_meet(ranks, words):
     dry_run.assume_a_node(patches)
     dry_run.answer_for_a_node(patches)
     on_a_gpu = {"gpu_in_use": lambda: True, "refuse_a_hidden_engine": lambda: None}
-    patches.set(megatron_training, "stack", types.SimpleNamespace(**vars(stack) | on_a_gpu))
+    for module in (megatron_training, configuration):
+        patches.set(module, "stack", types.SimpleNamespace(**vars(stack) | on_a_gpu))
     scripts.hook(patches, "pretrain", pretrain)
     scripts.hook(patches, "set_global_variables", without_services, module="global_vars")
     scripts.skip_help_texts(patches)
