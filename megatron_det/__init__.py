@@ -11,6 +11,7 @@ from megatron_det.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from megatron_det.adapters.attachment import attach as attach
+    from megatron_det.adapters.attachment import data_parallel_ranks as data_parallel_ranks
     from megatron_det.adapters.attachment import detach as detach
     from megatron_det.adapters.bridge_callback import BridgeCallback as BridgeCallback
     from megatron_det.collectives import all_reduce as all_reduce

@@ -16,6 +16,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.cpu import startup
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.records import writer
 from megatron_det.records.run import HEADER
 from megatron_det.runtime import guard, request, setup
 from megatron_det.runtime.endings import refuse_at_exit
@@ -66,6 +67,15 @@ def current() -> tuple["Run", Patches]:
     return _attached.run, _attached.patches
 
 
+def data_parallel_ranks(group: Any) -> tuple[list[int], int]:
+    """For a loop that splits its own batches: the ranks whose shares this one takes, and how many there are in all.
+
+    They are this rank and the size of its data-parallel `group`, except in a replay of a reference layout. Give a
+    schedule the microbatches of each in turn, and as many for each. Every rank calls it, after any load.
+    """
+    return (_attached and _attached.loop.data_parallel_ranks()) or ([group.rank()], group.size())
+
+
 def attach_for_run() -> Callable[[BaseException], None]:
     """For the command `run`. Returns what to call if the program fails."""
     attach()
@@ -73,6 +83,14 @@ def attach_for_run() -> Callable[[BaseException], None]:
     assert attached is not None
     attached.is_under_run = attached.program.stops_when_asked = True
     return lambda error: attached.finish(error) if attached is _attached else None
+
+
+def _attach_a_worker(flags: argparse.Namespace) -> None:
+    """Ray may end a worker in any way, and with its weights on the host, so the driver ends the record."""
+    global _attached
+    if _attached is None:
+        _attached = _Attachment(flags)
+        atexit.unregister(_attached._at_exit)
 
 
 class _Attachment:
@@ -85,12 +103,14 @@ class _Attachment:
         self._wants_help = bool({"-h", "--help"} & set(sys.argv[1:]))
         self._exit: SystemExit | None = None
         self.is_under_run = self.has_failed = False
+        self._launches_before: int | None = None
         guard.install_if_requested()
         self.patches.on_undo(determinism.save_mode())
         setup.enable_mode(settings)
         startup.prepare()
 
-        from megatron_det.adapters import bridge, megatron_training, pytorch
+        from megatron_det.adapters import bridge, megatron_training, pytorch, ray_actors, schedules, swift
+        from megatron_det.runtime.loop import Loop
         from megatron_det.runtime.program import Program
         from megatron_det.runtime.run import Run
 
@@ -100,6 +120,11 @@ class _Attachment:
         if scripts.exists():
             megatron_training.install(self.run, self.patches)
         bridge.install(self.run, self.patches)
+        self.loop = Loop(self.run, self.program)
+        schedules.install(self.loop, self.patches)
+        swift.install(self.loop, self.patches)
+        for_workers = argparse.Namespace(**vars(flags) | {"run_dir": self._run_dir and str(self._run_dir)})
+        ray_actors.install(functools.partial(_attach_a_worker, for_workers), self._drive, self.patches)
         self.patches.set(sys, "exit", functools.partial(self._note_the_status, sys.exit))
         atexit.register(self._at_exit)
         self.patches.on_undo(lambda: atexit.unregister(self._at_exit))
@@ -109,6 +134,12 @@ class _Attachment:
             return
         self.has_failed = error is not None
         self.run.close(error)
+        if self._launches_before is not None and not self.program.has_begun:
+            if not self._run_dir:
+                return
+            if writer.launches_in(self._run_dir) > self._launches_before:
+                writer.end_for_the_ranks(self._run_dir, type(error).__name__ if error else None)
+                return
         self.program.close(error)
         if self.run.settings.wants_steps and not (error or self.program.has_recorded):
             raise InputError(
@@ -116,6 +147,11 @@ class _Attachment:
                 "or Megatron optimizer in this process, with a loss or a digest. If the program starts its own "
                 "workers, call megatron_det.attach() in each. If it has no optimizer, use megatron_det.Recorder."
             )
+
+    def _drive(self) -> None:
+        """This process has connected to Ray, whose workers may be the ranks."""
+        if self._launches_before is None:
+            self._launches_before = writer.launches_in(self._run_dir) if self._run_dir else 0
 
     def _is_a_fork(self) -> bool:
         """One that has begun a record of its own is a rank."""
@@ -132,6 +168,7 @@ class _Attachment:
         is_bystander = multiprocessing.parent_process() is not None or (
             not self._run_dir or (self._run_dir / HEADER).exists()
         )
+        is_bystander &= self._launches_before is None
         if is_bystander and not (self.is_under_run or self.program.has_groups or self.program.has_recorded):
             return
         self.program.is_exiting = True

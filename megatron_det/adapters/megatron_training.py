@@ -105,7 +105,7 @@ def train(run: Run, call: Call, given: Given) -> Any:
 
 
 def train_step(run: Run, call: Call, given: Given) -> Any:
-    if run.invariance:
+    if run.recording:
         done = (
             scripts.parsed_arguments().curr_iteration
             if given.get("iteration") is None

@@ -64,8 +64,11 @@ def _watch(run: Run, program: Program, hooks: Patches) -> None:
 
 def _backend(run: Run, asked: str | None) -> str | None:
     asked = asked and asked.lower()
-    if asked not in (None, "nccl", "gloo"):
-        if run.settings.fixed_order and asked not in ("det_nccl", "det_gloo", "fake"):
+    natives = {
+        part.strip().rpartition(":")[2] for part in (asked or "nccl").split(",")
+    }  # as in cpu:gloo,cuda:nccl
+    if not natives <= {"nccl", "gloo"}:
+        if run.settings.fixed_order and not (asked or "").startswith(("det_nccl", "det_gloo", "fake")):
             raise DeterminismError(
                 f"The script asks for the backend {asked!r}, whose sums {run.settings.guarantee.flag} cannot "
                 "order. Have it ask for nccl or gloo."
@@ -75,4 +78,8 @@ def _backend(run: Run, asked: str | None) -> str | None:
     needs_gloo = not stack.gpu_in_use() or (
         placement.started_by_us() and placement.native_backend() == "gloo"
     )
-    return setup.backend(run.settings, "gloo" if asked == "gloo" or needs_gloo else "nccl")
+    if natives == {"gloo"} or needs_gloo:
+        return setup.backend(run.settings, "gloo")
+    if run.settings.fixed_order:
+        return setup.backend(run.settings, "nccl_with_host" if "gloo" in natives else "nccl")
+    return asked or "nccl"

@@ -76,6 +76,7 @@ def read(directory: Path) -> dict[str, Any] | None:
 def to_resume(job: Job, step: int | None = None) -> tuple[Path, dict[str, Any]] | None:
     """The checkpoint that the job goes on from, and our metadata, if it has both."""
     folders = [] if job.finetune else save_folder.of_a_job(job, job.load, step or job.ckpt_step)
+    folders = [Path(job.checkpoint)] if job.checkpoint else folders
     return (folders[0], then) if folders and (then := read(folders[0])) else None
 
 

@@ -38,10 +38,11 @@ def _parser() -> argparse.ArgumentParser:
         "verify",
         _DESCRIPTION,
         _EPILOG,
-        usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [SCRIPT] FLAGS\n"
+        usage="%(prog)s [--nproc N | --layouts LIST] [--resume-at STEP] [[-m] SCRIPT] FLAGS\n"
         "       %(prog)s [--resume-at STEP] -- COMMAND...",
     )
     add_nproc(parser)
+    parser.add_argument("-m", action="store_true", help="SCRIPT names a module, as for `python -m`")
     parser.add_argument(
         "--layouts",
         type=parsed_by(layouts.parse),
@@ -63,8 +64,13 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
     at = argv.index("--") if "--" in argv else len(argv)
     args, flags = _parser().parse_known_args(argv[:at])
     if at == len(argv) or any(not word.startswith("-") for word in split_flags(flags)[1][:1]):
-        return args, [*flags, *argv[at:]], []
-    if unused := [*flags, *["--nproc"] * bool(args.nproc), *["--layouts"] * bool(args.layouts)]:
+        return args, [*["-m"] * args.m, *flags, *argv[at:]], []
+    if unused := [
+        *flags,
+        *["--nproc"] * bool(args.nproc),
+        *["--layouts"] * bool(args.layouts),
+        *["-m"] * args.m,
+    ]:
         raise InputError(
             f"verify runs the command as it is, and cannot add {unused[0]}. Put that in the command."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,11 @@ from megatron_det.collectives.communicator import Communicator
 from megatron_det.collectives.engines import Engine, StreamEngine, ThreadEngine
 from megatron_det.collectives.group import WATCHDOG_DELAY, FixedOrderGroup, is_fixed_order
 from megatron_det.collectives.transports import GlooTransport, Transport
+from megatron_det.collectives.with_host import GroupWithHost
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import backend_names, c10d
+
+WITH_HOST = "det_nccl_with_host"
 
 patches = Patches()
 
@@ -23,6 +27,7 @@ def register_backends() -> None:
     if "det_gloo" not in dist.Backend.backend_list:
         dist.Backend.register_backend("det_gloo", _create_gloo, extended_api=True, devices=["cpu", "cuda"])
         register_stream_backend("det_nccl", ("cuda",), c10d.new_nccl)
+        register_stream_backend(WITH_HOST, ("cuda",), c10d.new_nccl, with_host=True)
     if not patches:
         c10d.group_batched_p2p(patches, is_fixed_order)
         c10d.route_all_gather_out(patches, is_fixed_order)
@@ -30,10 +35,24 @@ def register_backends() -> None:
         backend_names.replace_megatrons_native_groups(patches, is_fixed_order)
 
 
-def register_stream_backend(name: str, devices: tuple[str, ...], new_native: Callable[..., Any]) -> None:
+def register_stream_backend(
+    name: str, devices: tuple[str, ...], new_native: Callable[..., Any], *, with_host: bool = False
+) -> None:
     """Register `det_nccl`'s logic over `new_native(spec, timeout, options)`, which behaves as NCCL does."""
-    create = functools.partial(_create_nccl, name, devices, new_native)
-    dist.Backend.register_backend(name, create, extended_api=True, devices=list(devices))
+    create = functools.partial(_create_with_host if with_host else _create_nccl, name, devices, new_native)
+    dist.Backend.register_backend(name, create, extended_api=True, devices=[*devices, *["cpu"] * with_host])
+
+
+def _create_with_host(
+    name: str, devices: tuple[str, ...], new_native: Callable[..., Any], spec: Any, options: Any
+) -> FixedOrderGroup:
+    group: Any = _create_nccl(name, devices, new_native, spec, options, GroupWithHost)
+    shared = {
+        key: getattr(spec, key) for key in ("group_rank", "group_size", "timeout", "global_ranks_in_group")
+    }
+    own = {"store": dist.PrefixStore("host", spec.store), "group_id": f"{spec.group_id} on the host"}
+    group.host = _create_gloo(types.SimpleNamespace(**shared, **own), None)
+    return group
 
 
 def _create_gloo(spec: Any, options: Any) -> FixedOrderGroup:
@@ -62,7 +81,12 @@ def _threads_do_not_preempt() -> Iterator[None]:
 
 
 def _create_nccl(
-    name: str, devices: tuple[str, ...], new_native: Callable[..., Any], spec: Any, options: Any
+    name: str,
+    devices: tuple[str, ...],
+    new_native: Callable[..., Any],
+    spec: Any,
+    options: Any,
+    kind: type[FixedOrderGroup] = FixedOrderGroup,
 ) -> FixedOrderGroup:
     # NCCL connects on first use, so this is cheap, but it must happen now: it may be part of a split.
     native = new_native(spec, spec.timeout + WATCHDOG_DELAY, options)
@@ -73,7 +97,7 @@ def _create_nccl(
     engine = StreamEngine(high_priority=getattr(options, "is_high_priority_stream", False))
     owner = _communicator(spec, [transport].pop, engine)
     owner.connect()
-    return FixedOrderGroup(name, devices, owner, getattr(native, "options", options))
+    return kind(name, devices, owner, getattr(native, "options", options))
 
 
 def _communicator(spec: Any, connect: Callable[[], Transport], engine: Engine) -> Communicator:

@@ -162,4 +162,6 @@ class FixedOrderGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
 
 def is_fixed_order(group: dist.ProcessGroup | None = None) -> bool:
     """Whether every floating-point sum on `group` has the specified order. None is the default group."""
-    return isinstance(dist.group.WORLD if group is None else group, FixedOrderGroup)
+    found = dist.group.WORLD if group is None else group
+    # miles and slime keep each group in a wrapper, so that they can destroy it and make it again.
+    return isinstance(getattr(found, "__dict__", {}).get("group", found), FixedOrderGroup)

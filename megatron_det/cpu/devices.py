@@ -9,6 +9,7 @@ import contextlib
 import functools
 import sys
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ import torch
 from megatron_det.compat.patches import Patches
 
 _CPU = torch.device("cpu")
+
+Callers = str | tuple[str, ...] | Callable[[types.CodeType], bool]
+"""How their modules' names start, or a test of their code."""
 
 _FACTORIES = (
     *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "empty_strided", "eye"),
@@ -46,7 +50,7 @@ def called_from(packages: str | tuple[str, ...]) -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith(packages)
 
 
-def answer(patches: Patches, query: str, value: Any, callers: str | tuple[str, ...]) -> None:
+def answer(patches: Patches, query: str, value: Any, callers: Callers) -> None:
     """Have a function of torch.cuda return `value` to those callers. One wrapper serves all: they cannot nest."""
     current = getattr(torch.cuda, query)
     real, answers = getattr(current, "answers", (current, []))
@@ -54,8 +58,8 @@ def answer(patches: Patches, query: str, value: Any, callers: str | tuple[str, .
 
     @functools.wraps(real)
     def ask(*args: Any, **kwargs: Any) -> Any:
-        for packages, found in answers:
-            if called_from(packages):
+        for asker, found in answers:
+            if asker(sys._getframe(1).f_code) if callable(asker) else called_from(asker):
                 return found
         return real(*args, **kwargs)
 

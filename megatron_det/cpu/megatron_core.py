@@ -50,6 +50,7 @@ def _unwrap_compiled(patches: Patches, owner: object, real_compile: object) -> N
 
 def install(patches: Patches) -> None:
     _share_one_generator(patches)
+    _count_a_device_for_whoever_seeds(patches)
     _split_sizes_as_arrays(patches)
     _scale_fsdp_gradients_first(patches)
     _tell_offloaded_parameters_apart(patches)
@@ -63,6 +64,13 @@ def _share_one_generator(patches: Patches) -> None:
     # The tracker warns of each draw from the CPU generator, which here is the one that it manages.
     logger = logging.getLogger(random.__name__)
     patches.set(logger, "filters", [*logger.filters, lambda record: "CPU RNG state" not in str(record.msg)])
+
+
+def _count_a_device_for_whoever_seeds(patches: Patches) -> None:
+    """Trainers copy Megatron-LM's `_set_random_seed`, which seeds the RNG tracker only if it counts a device."""
+    devices.answer(
+        patches, "device_count", 1, lambda code: "model_parallel_cuda_manual_seed" in code.co_names
+    )
 
 
 def _split_sizes_as_arrays(patches: Patches) -> None:

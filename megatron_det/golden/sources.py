@@ -8,7 +8,7 @@ from megatron_det.errors import InputError
 from megatron_det.golden import tensorboard_events
 from megatron_det.golden.values import Metrics, Series, as_sample, load_golden, refuse_too_large, sample_size
 from megatron_det.records import run
-from megatron_det.records.metrics import is_measurement
+from megatron_det.records.metrics import INPUTS, is_measurement
 
 _OF_A_STEP = ("grad-norm", "params-norm", "num-zeros")
 _SAMPLED = 251  # a prime, so that it meets the lines with a digest or an evaluation at their true rate
@@ -50,7 +50,7 @@ def from_run(record: run.Run, names: Sequence[str] | None = None) -> Metrics:
     found: dict[str, dict[int, run.Value]] = {}
     for step, line in record.steps.items():
         for name, value in line.items():
-            if not names or name in names:
+            if (not names or name in names) and not (name in INPUTS and isinstance(value, str)):
                 found.setdefault(name, {})[step] = value if isinstance(value, str) else as_sample(name, value)
     series = {name: Series(values) for name, values in found.items()}
     return Metrics(str(record.path), series, tuple(record.notes), record.unfinished_because)

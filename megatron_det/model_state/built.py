@@ -26,6 +26,17 @@ def other_configs(modules: Sequence[nn.Module], optimizer: Any) -> list[Any]:
     return [config for config in held if is_a(config, "DistributedDataParallelConfig", "OptimizerConfig")]
 
 
+def configs(chunks: Sequence[nn.Module], optimizer: Any) -> list[Any]:
+    """The model's own, then those of DDP and of the optimizer."""
+    return [*model_configs(list(chunks[0].modules()))[:1], *other_configs(chunks, optimizer)]
+
+
+def is_in_memory(chunks: Sequence[nn.Module]) -> bool:
+    """A trainer that moves a model to the host frees its parameters' storage, and keeps their shapes."""
+    plain = (each for chunk in chunks for each in chunk.parameters() if type(each) is nn.Parameter)
+    return all(each.untyped_storage().nbytes() or not each.numel() for each in plain)
+
+
 def without_the_mode(modules: Sequence[nn.Module]) -> nn.Module | None:
     """The outermost of Megatron's modules whose config, or own copy of the flag, has deterministic mode off."""
     for module in modules:

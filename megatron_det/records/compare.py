@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from megatron_det.errors import InputError
 from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
 from megatron_det.records import coverage, fingerprint
-from megatron_det.records.metrics import STATE, in_order, is_evaluation, is_measurement
+from megatron_det.records.metrics import DATA, STATE, in_order, is_evaluation, is_measurement
 from megatron_det.records.run import FINISHED, FORMAT_VERSION, Run
 from megatron_det.records.steps import Line, Value, describe_steps, paired
 from megatron_det.text import count_of, printable
@@ -114,6 +114,24 @@ class Comparison:
         ended = all(run.header.get("status") == FINISHED for run in (self.a, self.b))
         return "a record is not whole" if ended else "a run did not finish"
 
+    @property
+    def same_data(self) -> bool | None:
+        """Whether the runs had the same microbatches, up to their first difference. None if a record does not say."""
+        step = self.first.step if self.first else self.steps[-1]
+        a, b = (run.steps[step].get(DATA) for run in (self.a, self.b))
+        return a == b if isinstance(a, str) and isinstance(b, str) else None
+
+    @property
+    def about_the_data(self) -> str | None:
+        if not self.first or self.same_data is None:
+            return None
+        if self.same_data:
+            return "The data was the same up to and including that step."
+        return (
+            "The data differed: that step consumed other microbatches. Check the dataset, its shuffle, the "
+            "tokenizer, the batch sizes and any rollout."
+        )
+
     def steps_to_trace(self) -> tuple[int, int]:
         """From just after the last state that both runs share, to their first difference."""
         last = self.first.step if self.first else self.steps[-1]
@@ -130,6 +148,7 @@ class Comparison:
             "verdict": self.verdict,
             "identical": self.identical,
             "first_difference": self.first and self.first.to_json(),
+            "same_data": self.same_data,
             "origin": self.origin and self.origin.to_json(),
             "trace": self.trace and self.trace.to_json(),
             "differences": [difference.to_json() for difference in self.differences],
@@ -156,6 +175,7 @@ class Comparison:
         compared = describe_steps(self.steps)
         if self.first:
             lines = [f"The runs differ, first at step {self.first.step} in {self.first.metric}."]
+            lines += filter(None, [self.about_the_data])
             lines += [f"  step {difference.step}, {difference}" for difference in self.differences]
             lines.append(f"Compared {compared}, with a difference in {self.differing_steps}.")
         elif self.origin:

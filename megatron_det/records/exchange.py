@@ -23,10 +23,12 @@ class Exchange:
     """
 
     def __init__(self, groups: Any = None) -> None:
-        self._groups = [group for group in _spanning(groups) if group.size() > 1]
+        found = [group for group in _spanning(groups) if group.size() > 1]
+        # None is the default group of the moment, which a trainer may destroy and make again.
+        self._groups = [None if group is dist.group.WORLD else group for group in found]
         self._room, self.is_left = 256, False
         self.rank, self.size = 0, 1
-        for group in self._groups:
+        for group in found:
             self.rank += group.rank() * self.size
             self.size *= group.size()
 
@@ -50,7 +52,7 @@ class Exchange:
     def _gather(self, data: bytes) -> list[bytes]:
         room = self._room
         held = torch.frombuffer(bytearray(data[:room].ljust(room)), dtype=torch.uint8)
-        for group in self._groups:
+        for group in (each or dist.distributed_c10d._get_default_group() for each in self._groups):
             held = held.to(_device_of(group))
             gathered = held.new_empty((group.size(), held.numel()))
             dist.all_gather(list(gathered.unbind()), held, group=group)

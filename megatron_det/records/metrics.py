@@ -6,13 +6,25 @@ from collections.abc import Iterable
 
 STATE, AUX_STATE = "state", "aux-state"
 DIGESTS = (STATE, AUX_STATE)
+DATA, OUTPUTS = "data", "forward-only"
+INPUTS = (DATA, OUTPUTS)
+"""Digests of what a step consumed. A trainer's own metric may have such a name, and is then a number."""
 FINAL_STATE, OTHER_MODULES = "final-state", "other-modules"
 FINAL_DIGESTS = (FINAL_STATE, OTHER_MODULES)
 """These are in no step's line, but in the launch that has ended."""
 
 _EVALUATIONS = ("validation ", "test ")
 # The order in which a step computes them. Other metrics come after the loss, and evaluation results last.
-_ORDER = {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, STATE: 5, AUX_STATE: 6}
+_ORDER = {
+    DATA: -2,
+    OUTPUTS: -1,
+    "lm loss": 0,
+    "grad-norm": 2,
+    "num-zeros": 3,
+    "params-norm": 4,
+    STATE: 5,
+    AUX_STATE: 6,
+}
 _MEASURED = {"time", "throughput", "mem", "memory"}
 # A name such as "memory loss" or "time-embedding-norm" is a result, whatever other words it has.
 _COMPUTED = {

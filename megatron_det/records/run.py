@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_det.errors import InputError, other_format
 from megatron_det.files import read_lines, read_text
-from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS
+from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS, INPUTS
 from megatron_det.records.steps import Line as Line
 from megatron_det.records.steps import Span, StepsOnDisk
 from megatron_det.records.steps import Value as Value
@@ -237,6 +237,8 @@ def _parse_line(text: str) -> tuple[int, Line]:
     if not _is_step(step):
         raise ValueError('it has no whole number for "step"')
     for name, value in fields.items():
+        if name in INPUTS and type(value) is str:
+            continue
         if value is not None and type(value) not in ((str,) if name in DIGESTS else (int, float)):
             raise ValueError(f"{name!r} is {value!r}, not a {'digest' if name in DIGESTS else 'number'}")
     if None in fields.values():

@@ -240,6 +240,22 @@ class RecordWriter:
             ) from None
 
 
+def launches_in(folder: Path) -> int:
+    return len(load_run(folder).launches) if (folder / HEADER).exists() else 0
+
+
+def end_for_the_ranks(folder: Path, error: str | None) -> None:
+    """For the driver of a job whose ranks are killed when it ends. They have written each line at its step."""
+    run = load_run(folder)
+    if run.header["status"] == RUNNING:
+        ending = {"status": FAILED if error else FINISHED}
+        run.launches[-1].update(
+            ending, ended=_now(), step_count=len(run.steps), **{"error": error} if error else {}
+        )
+        header = run.header | ending | {"last_step": max(run.steps, default=None)}
+        write_atomically(folder / HEADER, json.dumps(header, indent=1) + "\n")
+
+
 def _text(lines: dict[int, Line]) -> str:
     return "".join(format_line(step, line) for step, line in lines.items())
 

@@ -9,13 +9,14 @@ from typing import Any
 from megatron_det.files import write_atomically
 from megatron_det.records import fingerprint
 from megatron_det.records.compare import Comparison
-from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS
+from megatron_det.records.metrics import DIGESTS, FINAL_DIGESTS, INPUTS
 from megatron_det.records.steps import describe_steps, paired
 from megatron_det.report import charts, module_map
 from megatron_det.report.charts import Chart, Series
 from megatron_det.report.points import Drawn
 from megatron_det.version import __version__
 
+_DIGESTS = (*DIGESTS, *FINAL_DIGESTS, *INPUTS)
 _MOST_CURVES, _MOST_DISTANCES = 13, 4
 _CLOSE_UP, _CLOSE_UP_FROM = (10, 40), 200  # steps before and after the first difference; steps compared
 
@@ -42,8 +43,8 @@ def render(comparison: Comparison) -> str:
         describe_steps=describe_steps, round_steps=charts.round_steps, module_map=module_map
     )
     a, b = comparison.a, comparison.b
-    metrics = [metric for metric in comparison.metrics if metric not in DIGESTS]
-    differing = [each.metric for each in comparison.differences if each.metric not in DIGESTS + FINAL_DIGESTS]
+    metrics = [metric for metric in comparison.metrics if metric not in _DIGESTS]
+    differing = [each.metric for each in comparison.differences if each.metric not in _DIGESTS]
     span = min(a.span.first, b.span.first), max(a.span.last, b.span.last)
     shown = list(dict.fromkeys(differing[:_MOST_CURVES] + metrics[:_MOST_CURVES]))
     whole = Drawn(paired(a.steps, b.steps), shown, span)

@@ -48,6 +48,8 @@ class Job:
 
     save: str | None = None
     load: str | None = None
+    checkpoint: str | None = None
+    """The very folder that was loaded, where a trainer has no `load`."""
     pretrained_checkpoint: str | None = None
     ckpt_step: int | None = None
     override_ckpt_iteration: int | None = None

@@ -100,6 +100,12 @@ def configure(
     return result, Configured(source, ours, given)
 
 
+def move_the_files(source: Source) -> None:
+    """As the request asks, for a trainer whose validation already opens them."""
+    for change in (interruption.apply, outputs.redirect):
+        _change(source, change)
+
+
 def check_device(job: Job, *, gpu: bool) -> None:
     if job.settings.get("async_save") and not gpu:
         raise InputError("--async-save: Megatron's saving process needs a GPU. Remove the flag here.")

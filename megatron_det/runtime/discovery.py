@@ -25,6 +25,26 @@ def find(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
     return model, optimizers
 
 
+def pairs(made: Sequence[Any]) -> list[tuple[list[nn.Module], Any]]:
+    """Each outermost optimizer that updates one of Megatron's models, after that model's chunks."""
+    model, optimizers = find(made)
+    model = [chunk for chunk in model if classes.is_a(chunk, "MegatronModule")]
+    found = []
+    for optimizer in optimizers:
+        # A distributed optimizer may update nothing of a chunk on this rank.
+        held = {
+            id(chunk) for link in unchained(optimizer) for chunk in getattr(link, "model_chunks", None) or ()
+        }
+        held |= set(map(id, updated_parameters(optimizer)))
+        if chunks := [chunk for chunk in model if held & set(map(id, (chunk, *chunk.parameters())))]:
+            found.append((chunks, optimizer))
+    return found
+
+
+def is_part_of(part: Any, optimizer: Any) -> bool:
+    return any(part is link or part is inner_optimizer(link) for link in unchained(optimizer))
+
+
 def _look(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
     from megatron.core.optimizer.optimizer import MegatronOptimizer
 

@@ -54,6 +54,16 @@ class Program:
         return self._is_taken_over or self._has_a_value or bool(self._uneven and self._uneven.has_a_value)
 
     @property
+    def has_begun(self) -> bool:
+        """Whether a step has been made, or something else records."""
+        return self._is_taken_over or bool(self._step)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """torch's, oldest first."""
+        return [each for reference in self._made if (each := reference()) is not None]
+
+    @property
     def records_here(self) -> bool:
         """Whether this process has begun the record, and not one that it was forked from."""
         return self._pid == os.getpid()
@@ -111,12 +121,12 @@ class Program:
         if self._settings.guarantee == Guarantee.LAYOUT:
             raise DeterminismError(
                 "--layout-invariant must split the batch and seed the layers, which it can do only for "
-                "megatron.training and Megatron-Bridge. In a trainer of your own, use "
-                "megatron_det.LayoutInvariance, or ask for --deterministic-collectives."
+                "a loop on Megatron's schedules. Ask for --deterministic-collectives, or use "
+                "megatron_det.LayoutInvariance and start the script without `run`."
             )
         if self._settings.audit_kernels:
             raise InputError(
-                "--audit-kernels needs megatron.training or Megatron-Bridge. Drop it, and use "
+                "--audit-kernels needs a loop on Megatron's schedules. Drop it, and use "
                 "`megatron-det kernels check PATH`."
             )
         if any((size or 1) > 1 for size in self._request.layout.values()):
@@ -144,8 +154,7 @@ class Program:
 
     def _find(self) -> None:
         """In place, where the recorder notices it."""
-        made = [each for reference in self._made if (each := reference()) is not None]
-        self._model[:], self._optimizers[:] = discovery.find(made)
+        self._model[:], self._optimizers[:] = discovery.find(self.optimizers)
 
     @property
     def _is_uneven(self) -> bool:

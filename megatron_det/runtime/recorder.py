@@ -20,6 +20,7 @@ from megatron_det.records.changes import Changes
 from megatron_det.records.exchange import Exchange, Lockstep
 from megatron_det.records.final_state import FinalState
 from megatron_det.records.mailbox import Mailbox
+from megatron_det.records.microbatches import Microbatches
 from megatron_det.records.replicas import ReplicaCheck
 from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
@@ -99,6 +100,7 @@ class Recorder:
         self._line: Line = {}
         self._final: FinalState | None = None
         self._mailbox: Mailbox | None = None
+        self._microbatches = Microbatches()
 
     def __enter__(self) -> Self:
         guard.install_if_requested()
@@ -157,15 +159,23 @@ class Recorder:
             self._claim.check_settings()
             values = as_numbers(named)
         reports = self._ranks.share(f"an evaluation after step {step}", values)
-        results = {unused_name(metric, self._line): value for metric, value in merged(reports).items()}
-        self._write(step, results, trained=False)
-        self._line = {**self._line, **results}
+        self._add_to_the_line(merged(reports))
         return dict(self._line)
+
+    def _add_to_the_line(self, metrics: Line) -> None:
+        if metrics and self._last_step is not None:
+            results = {unused_name(metric, self._line): value for metric, value in metrics.items()}
+            self._line = {**self._line, **results}
+            with self._ranks.keeping_faults():
+                if self._writer:
+                    self._writer.append(self._last_step, results, trained=False)
+            if self._exchange.size == 1:
+                self._ranks.share(f"step {self._last_step}")
 
     def _new_line(self, step: int, metrics: Mapping[str, Any] | None, *, trained: bool) -> Line:
         if not self._is_open:
             raise RuntimeError("Call Recorder.step inside `with Recorder(...) as recorder:`.")
-        ranks, values, digests, changed = self._ranks, {}, None, False
+        ranks, values, digests, changed, seen = self._ranks, {}, None, False, {}
         with ranks.keeping_faults():
             step = operator.index(step)
             if self._last_step is not None and step <= self._last_step:
@@ -174,17 +184,19 @@ class Recorder:
             changed = self._changes.happened()
             known = self._tracing.end_step(step, self._changes.optimizer, trained=trained, changed=changed)
             digests = None if changed else self._digests(step, known, trained)
-            values = as_numbers(metrics)
+            values, seen = as_numbers(metrics), self._microbatches.take() if trained else {}
             if self._final and trained:
                 self._final.after_a_step()
                 self._has_trained = True
-        shared = ranks.share(place := f"step {step}", (values, digests))
-        line, reports = merged([each[0] for each in shared]), [each[1] for each in shared]
+        shared = ranks.share(place := f"step {step}", (values, digests, seen))
+        own, reports, passes = zip(*shared, strict=True)
+        self._add_to_the_line(Microbatches.of_evaluations(passes))
+        line = Microbatches.of_the_step(passes) | merged(own)
         if None in reports:
             self._follow(place)
             with ranks.keeping_faults():
                 digests = self._digests(step, None, trained)
-            reports = ranks.share(place, digests)
+            reports = tuple(ranks.share(place, digests))
         states, others, replicas = zip(*reports, strict=True)
         if None not in states:
             line |= {"state": self._state.combine(states), "aux-state": self._aux.combine(others)}
@@ -241,9 +253,10 @@ class Recorder:
             # The other ranks may be anywhere, so there is no collective to join.
             self._abandon(kind)
             return
-        ending = None
+        ending: tuple[Any, Any] = None, {}
         with self._ranks.keeping_faults():
-            ending = self._final.local() if self._final and self._has_trained else None
+            final = self._final.local() if self._final and self._has_trained else None
+            ending = final, self._microbatches.take()
         self._release()
         try:
             endings = self._ranks.share("the end", ending)
@@ -253,10 +266,13 @@ class Recorder:
         except BaseException as fault:
             self._abandon(type(fault))
             raise
+        is_whole = len(endings) == self._exchange.size and None not in endings
+        finals, passes = zip(*endings, strict=True) if is_whole else ((), ())
+        self._add_to_the_line(Microbatches.of_evaluations(passes))
         writer, self._writer = self._writer, None
         with self._ranks.keeping_faults():
             if writer:
-                writer.close(None, FinalState.combine(endings) if len(endings) == self._exchange.size else {})
+                writer.close(None, FinalState.combine(finals))
         self._ranks.share("the end")
 
     def _trace_early(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron_det.checkpoints import sharded
+from megatron_det.checkpoints import metadata_file, sharded
 from megatron_det.checkpoints.claims import Claims
 from megatron_det.checkpoints.continuity import Continuity, State
 from megatron_det.collectives import is_fixed_order
@@ -20,11 +20,13 @@ from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import Guarantee
 from megatron_det.invariance.api import LayoutInvariance
+from megatron_det.invariance.dynamic import DynamicInvariance
 from megatron_det.invariance.hooks import samplers, schedules
 from megatron_det.model_state import main_weights, side_effects
 from megatron_det.process_groups import ProcessGroupCollection
+from megatron_det.records.microbatches import Microbatches
 from megatron_det.rules.job import Job
-from megatron_det.runtime import configuration, setup
+from megatron_det.runtime import configuration, places, setup
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
 from megatron_det.runtime.program import Program
@@ -43,6 +45,7 @@ class Run:
     def __init__(self, flags: argparse.Namespace, program: Program | None = None) -> None:
         self._flags, self.settings = flags, RunSettings.of(flags)
         self.program = program
+        self.seen = Microbatches()
         self._configured: Configured | None = None
         self._exits = contextlib.ExitStack()
         self._reset()
@@ -114,6 +117,23 @@ class Run:
         ):
             yield
 
+    def splits_its_own_batches(self) -> DynamicInvariance | None:
+        """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
+        if self.job.guarantee < Guarantee.LAYOUT:
+            return None
+        assert self._configured and self.job.gradient_grid is not None
+        invariance = DynamicInvariance(
+            ProcessGroupCollection.use_mpu_process_groups(),
+            seed=self.job.seed,
+            grid=self.job.gradient_grid,
+            reference_layout=self.job.changed(metadata_file.to_adopt(self.job)).reference_layout,
+        )
+        self._patches.on_undo(invariance.detach)
+        ours = {**self._configured.ours, "reference_layout": invariance.reference_layout}
+        self._configured = dataclasses.replace(self._configured, ours=ours)
+        self.invariance, self._has_its_data = invariance, True
+        return invariance
+
     def built(self, state: State) -> None:
         self._state = state
         if self.invariance and state.optimizer is not None:
@@ -171,26 +191,34 @@ class Run:
             Claim(state.model, state.optimizer).check_everything(state.optimizer)
         trackers.listen(self._auxiliary, self._patches)
         options = {"groups": groups, "arguments": job.settings, "resumed_from": self._continuity.step}
-        recording = setup.Recording(self.settings, state.model, state.optimizer, **options)
+        recording = setup.Recording(self.settings, state.model, state.optimizer, self.seen, **options)
         self.recording = self._exits.enter_context(recording)
 
     def schedule(self, schedule: Schedule, done: int) -> Schedule:
         """What to call in place of Megatron's forward-backward function, when `done` steps have been made."""
-        if not (invariance := self.invariance):
-            return schedule
+        if invariance := self.invariance:
+            schedule = functools.partial(self._invariant, invariance, schedule, done)
+        if self.settings.run_dir:
+            schedule = functools.partial(self._with_the_data_digest, schedule)
+        return schedule
+
+    def _with_the_data_digest(self, schedule: Schedule, /, **arguments: Any) -> Any:
+        mine = self.invariance.microbatches if self.invariance else places.share(arguments)
+        arguments["data_iterator"] = self.seen.reading(arguments["data_iterator"], places.numbering(mine))
+        return schedule(**arguments)
+
+    def _invariant(
+        self, invariance: LayoutInvariance, schedule: Schedule, done: int, /, **arguments: Any
+    ) -> Any:
         reorders = not isinstance(invariance.microbatches, range)
-
-        def forward_backward(**arguments: Any) -> Any:
-            if reorders and not self._has_its_data:
-                raise DeterminismError(
-                    f"A replay of --reference-layout {self.job.reference_layout} must choose each rank's samples, "
-                    "and this script does not read them through Megatron's sampler. Use --dataloader-type single."
-                )
-            if reorders:  # the trainer has counted on equal shares
-                del arguments["num_microbatches"]
-            return invariance.forward_backward(schedule, done, **arguments)
-
-        return forward_backward
+        if reorders and not self._has_its_data:
+            raise DeterminismError(
+                f"A replay of --reference-layout {self.job.reference_layout} must choose each rank's samples, "
+                "and this script does not read them through Megatron's sampler. Use --dataloader-type single."
+            )
+        if reorders:  # the trainer has counted on equal shares
+            del arguments["num_microbatches"]
+        return invariance.forward_backward(schedule, done, **arguments)
 
     def params_norm(self, trainers: Callable[[], float]) -> float:
         if self.invariance:
@@ -262,6 +290,9 @@ class Run:
                 write(seal)
                 if not sealed:
                     seal()
+
+    def until_closed(self, context: contextlib.AbstractContextManager[T]) -> T:
+        return self._exits.enter_context(context)
 
     def close(self, error: BaseException | None = None) -> None:
         """Finish the record, free the folders and undo the job's patches. Another job may then be configured."""

@@ -46,10 +46,10 @@ def init_process_group(settings: RunSettings, **options: Any) -> None:
 class Recording(contextlib.ExitStack):
     """The run record, the replica check and the audit of the first step, as far as `settings` ask for them.
 
-    `options` are `Recorder`'s.
+    `seen` has the microbatches of each step, and `options` are `Recorder`'s.
     """
 
-    def __init__(self, settings: RunSettings, model: Any, optimizer: Any, **options: Any) -> None:
+    def __init__(self, settings: RunSettings, model: Any, optimizer: Any, seen: Any, **options: Any) -> None:
         from megatron_det.runtime.recorder import Recorder
 
         super().__init__()
@@ -59,11 +59,17 @@ class Recording(contextlib.ExitStack):
             if settings.run_dir or settings.check_replicas:
                 options |= settings.recorder_options
                 self.recorder = exits.enter_context(Recorder(settings.run_dir, model, optimizer, **options))
+                self.recorder._microbatches = seen
             if settings.audit_kernels:
                 from megatron_det.runtime.audit import audited
 
                 exits.enter_context(self._audit).enter_context(audited())
             self.push(exits.pop_all())
+
+    def end_without_collectives(self) -> None:
+        """For a record that ends with the process, when the other ranks may be anywhere."""
+        if self.recorder:
+            self.callback(setattr, self.recorder._exchange, "is_left", True)
 
     def step(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._audit.close()

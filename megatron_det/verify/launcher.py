@@ -25,10 +25,16 @@ _SERVERS = 2  # for a first launch, and for its independent second one
 _OURS = [sys.executable, "-m", "megatron_det"]
 
 
-def command_for(script: str | None, nproc: int | None, flags: Sequence[str]) -> list[str]:
+def command_for(
+    script: str | None, nproc: int | None, flags: Sequence[str], *, is_module: bool = False
+) -> list[str]:
     """Without a script, it runs the built-in trainer."""
     ranks = ["--nproc", str(nproc)] if nproc else []
-    return [*_OURS, *(["run", *ranks, script] if script else ["pretrain", *ranks]), *flags]
+    return [
+        *_OURS,
+        *(["run", *ranks, *["-m"] * is_module, script] if script else ["pretrain", *ranks]),
+        *flags,
+    ]
 
 
 class Launcher:

@@ -48,15 +48,19 @@ class Recipe:
     command: Sequence[str] = ()
     request: Request = dataclasses.field(default_factory=Request)
     """What each of its launches is asked."""
+    is_module: bool = False
     launcher: Launcher = dataclasses.field(default_factory=Launcher, compare=False)
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> "Recipe":
         """Our own flags may come before the script. Nothing else may."""
-        _, rest = split_flags(argv)
+        is_module = list(argv[:1]) == ["-m"]
+        _, rest = split_flags(argv := argv[is_module:])
         if rest and not rest[0].startswith("-"):
             at = list(argv).index(rest[0])
-            return cls(rest[0], [*argv[:at], *argv[at + 1 :]])
+            return cls(rest[0], [*argv[:at], *argv[at + 1 :]], is_module=is_module)
+        if is_module:
+            raise InputError("Give the module's name after -m.")
         arguments.build_parser("megatron-det verify").parse_args(argv)
         return cls(None, argv)
 
@@ -69,7 +73,7 @@ class Recipe:
         last, folder = ending["--exit-interval"], os.path.abspath(run_dir)
         asked |= {"flags": [*self.request.flags, *more], "last_step": int(last) if last else None}
         request = dataclasses.replace(self.request, run_dir=folder, prefix=folder, **asked)
-        command = self.command or command_for(self.script, nproc, self.flags)
+        command = self.command or command_for(self.script, nproc, self.flags, is_module=self.is_module)
         status = self.launcher.launch(command, request, os.environ, 2)
         if (run_dir / STEPS).exists():
             if status == _UNUSABLE:

@@ -147,7 +147,7 @@ def _find_stragglers_on_the_gpu(patches: Patches) -> None:
     @patches.around(StragglerDetector, "configure")
     def on_our_backend(configure: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         configure(self, *args, **kwargs)
-        if dist.is_initialized() and dist.get_backend() == "det_nccl":
+        if dist.is_initialized() and dist.get_backend().startswith("det_nccl"):
             self.dev = torch.cuda.current_device()
 
 

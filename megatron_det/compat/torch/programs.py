@@ -13,6 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.patches import Patches
 
+# These step an optimizer on zeros, only so that it has state to load into.
+_ALLOCATING = ("sharded_state_dict", "load_state_dict", "dummy_step")
+
 
 def after_construction(patches: Patches, kind: type, see: Callable[[Any], None]) -> None:
     """Call `see(instance)` after the part of its construction that is `kind`'s."""
@@ -102,6 +105,8 @@ def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
         depth = 0
         while frame := frame.f_back:
             depth += frame.f_code in steps
+            if frame.f_code.co_name in _ALLOCATING and frame.f_globals["__name__"].startswith("megatron."):
+                return
         if depth <= 1:
             see(optimizer, result)
 
