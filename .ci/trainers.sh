@@ -15,7 +15,7 @@ fi
 # The te-cpu extra, without its megatron-core 0.21. Then what Bridge imports to train, and the other trainers.
 install torch megatron-core transformer-engine triton pydantic onnx onnxscript nvdlfw-inspect importlib-metadata \
     transformers peft datasets accelerate diffusers torchvision nvidia-modelopt megatron-energon \
-    omegaconf hydra-core rich six wandb defusedxml nvidia-ml-py ray
+    omegaconf hydra-core rich six wandb defusedxml nvidia-ml-py ray emerging-optimizers
 # Bridge declares packages that need CUDA to build.
 install --no-deps megatron-bridge
 # This wheel is tagged for glibc 2.39, so pip does not offer it on Debian 12. Training runs with it all the same.

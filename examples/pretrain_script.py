@@ -51,10 +51,11 @@ def datasets(sizes, vp_stage=None):
 datasets.is_distributed = True  # every rank reads its own batches
 
 
-def forward_step(batches, model):
+def forward_step(batches, model, return_schedule_plan=False):
     batch = {name: tensor.cuda() for name, tensor in next(batches).items()}
     batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
-    losses = model(
+    forward = model.build_schedule_plan if return_schedule_plan else model  # to overlap expert communication
+    losses = forward(
         batch["tokens"], batch["position_ids"], None, labels=batch["labels"], loss_mask=batch["loss_mask"]
     )
     return losses, partial(language_model_loss, batch["loss_mask"])

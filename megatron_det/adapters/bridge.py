@@ -13,6 +13,7 @@ from megatron_det.compat.imports import when_imported
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Call, Given, Hook, Patches
 from megatron_det.errors import DeterminismError
+from megatron_det.rules import features
 from megatron_det.runtime.configuration import Source
 from megatron_det.runtime.run import Run
 
@@ -89,7 +90,7 @@ def _fields(config: Any) -> Iterator[tuple[Any, str, str]]:
 
 def source_of(config: Any) -> Source:
     def read() -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        found = {name: getattr(config.comm_overlap, name, False) for name in features.DEFERRED.names}
         for section, name, ours in _fields(config):
             value = not getattr(section, name) if name in _NEGATED else getattr(section, name, None)
             found[ours] = value or found.get(ours) or value
@@ -100,8 +101,10 @@ def source_of(config: Any) -> Source:
         for section, name, ours in _fields(config) if changes else ():
             if ours in changes:
                 setattr(section, name, not changes[ours] if name in _NEGATED else changes[ours])
+        for name in changes.keys() & features.DEFERRED.names if config.comm_overlap else ():
+            setattr(config.comm_overlap, name, changes[name])  # it overrides the model's
 
-    return Source(read, write)
+    return Source(read, write, has_recipes=True)
 
 
 def runtime_config_update(run: Run, call: Call, given: Given) -> None:

@@ -20,13 +20,15 @@ FORMAT_VERSION = 1
 
 OURS = ("gradient_grid", "reference_layout")
 """Our own flags that decide bits, besides the guarantee."""
+DOMAIN = "hybrid_ep_domain"
+"""The ranks of one NVLink domain, which fix the order in which HybridEP adds. Only such a job has it."""
 _TABLES = ("settings", "platform")
 _LATER_TABLES = ("derived", "script_settings")
 
 
 def settings(job: Job) -> dict[str, Any]:
     """Every setting that decides a bit under any guarantee, without secrets."""
-    names = fields.deciding_bits(Guarantee.NONE) & job.settings.keys() - {"deterministic_mode"}
+    names = (fields.deciding_bits(Guarantee.NONE) | {DOMAIN}) & job.settings.keys() - {"deterministic_mode"}
     named = {name: job.settings.get(name) for name in (*OURS, *sorted(names))}
     if job.guarantee == Guarantee.LAYOUT:
         named |= _at_the_reference_layout(job)

@@ -130,7 +130,7 @@ def warn(heading: str, phrases: Sequence[str]) -> None:
 
 def _deciding(job: Job) -> frozenset[str]:
     megatrons = fields.deciding_bits(job.guarantee, distributed_optimizer=job.use_distributed_optimizer)
-    return megatrons | {"guarantee", *metadata_file.OURS}
+    return megatrons | {"guarantee", metadata_file.DOMAIN, *metadata_file.OURS}
 
 
 def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:

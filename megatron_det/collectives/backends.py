@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_det.collectives import captures, fp32_accumulation
 from megatron_det.collectives.communicator import Communicator
 from megatron_det.collectives.engines import Engine, StreamEngine, ThreadEngine
 from megatron_det.collectives.group import WATCHDOG_DELAY, FixedOrderGroup, is_fixed_order
@@ -33,6 +34,8 @@ def register_backends() -> None:
         c10d.route_all_gather_out(patches, is_fixed_order)
         backend_names.accept_monitored_barrier(patches, is_fixed_order)
         backend_names.replace_megatrons_native_groups(patches, is_fixed_order)
+        captures.install(patches)
+        fp32_accumulation.install(patches, is_fixed_order)
 
 
 def register_stream_backend(

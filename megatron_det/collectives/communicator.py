@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.collectives import diagnosis, monitor, nodes, observers, shared_memory
+from megatron_det.collectives import captures, diagnosis, monitor, nodes, observers, shared_memory
 from megatron_det.collectives.engines import Engine, Job, StreamEngine
 from megatron_det.collectives.log import Call, Entry, Log, format_site
 from megatron_det.collectives.settings import Settings
@@ -93,6 +93,7 @@ class Communicator:
                 "They would send messages that do not match. Set the same values on every rank."
             )
         monitor.watch(self)
+        captures.communicators.add(self)
 
     def collective(
         self,
@@ -105,11 +106,18 @@ class Communicator:
         timeout: datetime.timedelta | None = None,
     ) -> Done:
         self.raise_if_failed()
-        self._catch_up()
+        self.catch_up()
+        # A graph repeats only what the device does: nothing that is put off, and no comparison on the host.
+        captured = captures.current is not None
+        if captured and not (self.alone or self.enqueues) and any(t.is_cuda for t in inputs + outputs):
+            raise DeterminismError(
+                "A CUDA graph cannot hold a collective that goes through the host. Pass --distributed-backend nccl, "
+                "with a GPU for each rank, or --cuda-graph-impl none."
+            )
         entry = self.log.collective(call)
         watchers, operation = self.notify_observers(entry, inputs, outputs)
         # Nothing may have to follow what is deferred: an observer, a copy back, or another tensor's sum.
-        defers = self.has_one_queue and not (wait or watchers) and len(outputs) == 1
+        defers = self.has_one_queue and not (wait or watchers or captured) and len(outputs) == 1
         deferred: list[Job] | None = [] if defers and not needs_staging(outputs[0], False) else None
 
         def job() -> None:
@@ -119,7 +127,7 @@ class Communicator:
                     watcher.started(operation)
                 with torch.inference_mode():
                     if not self.alone:
-                        if self.settings.check:
+                        if self.settings.check and not captured:
                             self._compare(entry, inputs or outputs)
                         self.transport.begin(call.on_the_wire, self.native_timeout(timeout))
                         self.transport.deferred = deferred
@@ -149,7 +157,7 @@ class Communicator:
         self._launch_deferred = functools.cache(lambda: self.engine.run(rest, entry, outputs, outputs, False))
         return DeferredWork(outputs, self._launch_deferred)
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Launch what the latest collective deferred, since the next may read its result."""
         if self._launch_deferred is not None:
             launch, self._launch_deferred = self._launch_deferred, None
@@ -215,7 +223,7 @@ class Communicator:
             self.failure = self.failure or f"The group of {name_ranks(self.ranks)} was aborted."
             self.transport.native.abort()
         elif not abort:
-            self._catch_up()
+            self.catch_up()
             self.engine.close()
             if self.is_connected:
                 self.transport.native.shutdown()

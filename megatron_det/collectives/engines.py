@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_det.collectives import captures
 from megatron_det.collectives.log import Entry
 from megatron_det.collectives.work import Done, StreamWork, ThreadWork
 
@@ -107,7 +108,8 @@ class StreamEngine:
     def __init__(self, high_priority: bool = False) -> None:
         self._priority = -1 if high_priority else 0
         self._side: Any = None
-        self._last: tuple[Any, Any] | None = None
+        #: The latest collective's stream and event, and the capture that they belong to.
+        self._last: tuple[Any, Any, object] | None = None
         # The allocator would hand a freed tensor to the caller's stream while the side stream still uses it.
         self._held: collections.deque[tuple[Any, list[Tensor]]] = collections.deque()
 
@@ -131,9 +133,9 @@ class StreamEngine:
                 job()
         event = stream.record_event()
         held = [] if wait else list(tensors)
-        # An event of a graph that is being captured can be neither queried nor awaited from outside it.
-        if not torch.cuda.is_current_stream_capturing():
-            self._last, entry.probe = (stream, event), event.query
+        self._last = stream, event, captures.current
+        if captures.current is None:
+            entry.probe = event.query
             while self._held and (not self._held[0][1] or self._held[0][0].query()):
                 self._held.popleft()
             if held:
@@ -143,12 +145,8 @@ class StreamEngine:
         return StreamWork(result, stream, event, held)
 
     def _follow(self, stream: Any) -> None:
-        """Make `stream` wait for the group's latest collective."""
-        if (
-            self._last is not None
-            and self._last[0] != stream
-            and not torch.cuda.is_current_stream_capturing()
-        ):
+        """Make `stream` wait for the group's latest collective. No event can be awaited across a capture's edge."""
+        if self._last is not None and self._last[0] != stream and self._last[2] is captures.current:
             stream.wait_event(self._last[1])
 
     def close(self) -> None:

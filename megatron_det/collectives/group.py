@@ -32,12 +32,23 @@ class _Capabilities:
     backend: str
     supports_coalescing: bool
     options: Any
+    _owner: Communicator
     supports_splitting = supports_tensor_alloc = supports_time_estimate = supports_shrinking = False
 
     def name(self) -> str:
         return self.backend
 
     _get_backend_name = name
+
+    def register_mem_pool(self, pool: Any, **options: Any) -> None:
+        """NCCL's user buffers speed up our transfers. NCCL may then sum in a switch, so it gets no float to add."""
+        if self._owner.enqueues and not self._owner.alone:
+            self._owner.transport.sums_floats = False
+            self._owner.transport.native.register_mem_pool(pool, **options)
+
+    def deregister_mem_pool(self, pool: Any) -> None:
+        if self._owner.enqueues and not self._owner.alone:
+            self._owner.transport.native.deregister_mem_pool(pool)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -52,7 +63,7 @@ class FixedOrderGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, backend: str, devices: tuple[str, ...], owner: Communicator, options: Any) -> None:
         dist.ProcessGroup.__init__(self, owner.rank, owner.size)  # type: ignore[call-arg, arg-type]
         self.communicator, self._backend_name, self._devices = owner, backend, devices
-        self._capabilities = _Capabilities(backend, owner.enqueues, options)
+        self._capabilities = _Capabilities(backend, owner.enqueues, options, owner)
         self._name, self._description = owner.name, "undefined"
         self._batch: list[messages.Message] = []
 

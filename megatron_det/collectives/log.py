@@ -16,6 +16,7 @@ import torch
 import typing_extensions
 
 from megatron_det import compat
+from megatron_det.collectives import captures
 
 LENGTH = 64
 
@@ -83,8 +84,11 @@ class Entry:
     def is_finished(self) -> bool:
         # The probe is kept. Dropping it would destroy a CUDA event on the monitor's thread, and that waits for
         # a copy that the main thread has queued behind the very operation that stalls.
-        if not self.finished and self.probe is not None and self.probe():
-            self.finished = True
+        if not self.finished and self.probe is not None:
+            with captures.held_off() as may_query:
+                if not may_query:  # A capture begins with the device idle.
+                    return True
+                self.finished |= self.probe()
         return self.finished
 
     def as_json(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from megatron_det.compat.patches import Patches
+from megatron_det.cpu.generators import DeviceGenerator
 
 _CPU = torch.device("cpu")
 
@@ -142,11 +143,13 @@ def _map_random_state(patches: Patches) -> None:
         patches.set(module, "get_rng_state", lambda device="cuda": generator.get_state())
         patches.set(module, "set_rng_state", lambda new_state, device="cuda": generator.set_state(new_state))
         patches.set(module, "manual_seed", lambda seed: generator.manual_seed(int(seed)))
-    patches.set(torch.cuda, "default_generators", (generator,))
+    patches.set(torch.cuda, "default_generators", (DeviceGenerator(),))
     lazy_call = torch.cuda._lazy_call
 
     def call_now(callback: Callable[[], Any], **kwargs: Any) -> Any:
-        return callback() if called_from("megatron.") else lazy_call(callback, **kwargs)
+        return (
+            callback() if called_from(("megatron.", "transformer_engine.")) else lazy_call(callback, **kwargs)
+        )
 
     patches.set(torch.cuda, "_lazy_call", call_now)
 

@@ -20,6 +20,7 @@ from megatron_det.invariance.passes import Passes
 from megatron_det.invariance.randomness import Streams
 from megatron_det.invariance.reference import Launch, ReferenceLayout
 from megatron_det.invariance.tensor_shards import Shards
+from megatron_det.rules import features
 
 Reports = list[dict[str, Any]]
 
@@ -129,6 +130,13 @@ class LayoutInvariance:
         determinism.enable_deterministic_mode(asked, model[0].config, model[0].ddp_config, optimizer.config)
 
         self._reference.check_model(model[0].config, self._launch)
+        by_source = self._reference.ep is None and self._launch.ep > 1
+        is_replay = self._shards or by_source or self._reference.dp != self._launch.dp
+        if is_replay and (found := (features.GRAPHS | features.DEFERRED).find([model[0].config])):
+            raise DeterminismError(
+                f"{found.name} holds only on a launch that is its own reference layout. Turn it off here, which "
+                "changes no bit."
+            )
         if self._shards:
             self._shards.attach(model, self._patches)
         self._passes = Passes(model, groups, self._reference, self._total, self._grid, self._patches)

@@ -101,7 +101,9 @@ class Gradients:
             if bucket.integers is not None:
                 bucket.integers.zero_()
         for chunk, writes in self._writes.items():
-            if writes != ddp.writes(chunk):  # It was not zero_grad_buffer() that came last.
+            if writes != ddp.writes(chunk) and not ddp.gathers_in_gradients(
+                chunk
+            ):  # It was not zero_grad_buffer() that came last.
                 floats = [b.floats for group in self._bucket_groups[chunk] for b in self._buckets[group]]
                 self._stray |= bool(floats and fixed_point.largest(floats))
                 self._writes[chunk] = ddp.writes(chunk)
@@ -109,7 +111,8 @@ class Gradients:
     @contextlib.contextmanager
     def backward(self, chunk: Any) -> Iterator[None]:
         """Around each microbatch's backward pass."""
-        self._stray |= self._writes[chunk] != ddp.writes(chunk)
+        if self._passes[chunk] or not ddp.gathers_in_gradients(chunk):
+            self._stray |= self._writes[chunk] != ddp.writes(chunk)
         yield
         self._passes[chunk] += 1
         if self._passes[chunk] in self._ends:

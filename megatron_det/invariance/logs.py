@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.compat.megatron import trackers
+from megatron_det.compat.megatron import cuda_graphs, trackers
 from megatron_det.compat.patches import Patches
 from megatron_det.invariance.reference import ReferenceLayout
 
@@ -59,8 +59,12 @@ class Logs:
             fine = ((values - coarse) * _FINE).round().nan_to_num() / _FINE
             self._sums[name] = self._sums.get(name, 0) + torch.stack([coarse.sum(0), fine.sum(0)])
 
+    def take_what_graphs_added(self) -> None:
+        """After each forward or backward pass. A graph adds to the trackers without calling their functions."""
+        self._take(trackers.in_use())
+
     def _take(self, tensors: dict[str, Tensor]) -> None:
-        if self._terms is not None:
+        if self._terms is not None and not cuda_graphs.is_capturing():
             for name, tensor in tensors.items():
                 self._terms[name].append(tensor.clone())
                 tensor.zero_()

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from megatron_det.compat.megatron import cuda_graphs
 from megatron_det.compat.patches import Patches
 from megatron_det.invariance import experts
 from megatron_det.invariance.gradients import Gradients
@@ -71,6 +72,8 @@ class Passes:
                 )
             self._gradients.begin(shift)
             schedules.hook(self._divisor, self._gradients.backward, patches)
+            if cuda_graphs.are_on(self.config):
+                schedules.after_each_pass(self._logs.take_what_graphs_added, patches)
             with seeding() as forward_step, self._logs.step():
                 arguments["forward_step_func"] = forward_step
                 for count in self._calls[:-1]:

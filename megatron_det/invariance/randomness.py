@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
-from megatron_det.invariance.hooks import language_models
+from megatron_det.invariance.hooks import language_models, layer_calls
 from megatron_det.numerics.seeds import derive_seed
 
 _SAME_ON_EVERY_TP_RANK, _EXPERTS = "data-parallel-rng", "expert-parallel-rng"
@@ -32,8 +31,10 @@ class Streams:
             yield
 
     def attach(self, model: Sequence[Any], patches: Patches) -> None:
-        for place, module in language_models.seeded_modules(model):
-            patches.keep(module.register_forward_pre_hook(functools.partial(self._seed_layer, place)))
+        places = {module: place for place, module in language_models.seeded_modules(model)}
+        layer_calls.before(places, model[0].config, self._seed_layer, patches)
+        if getattr(model[0].config, "fp4", None):
+            layer_calls.after(places, self._seed_its_backward_pass, patches)
 
     @contextlib.contextmanager
     def seeding(
@@ -69,12 +70,28 @@ class Streams:
         tracker: Any = get_cuda_rng_tracker()
         tracker.set_states(
             {
-                name: self._scratch.manual_seed(seed_of(name, ranks.get(name, tp_rank))).get_state()
-                for name in tracker.get_states()
+                name: self._seeded(state, seed_of(name, ranks.get(name, tp_rank)))
+                for name, state in tracker.get_states().items()
             }
         )
 
-    def _seed_layer(self, place: int | str, layer: Any, args: Any) -> None:
+    def _seeded(self, state: Any, seed: int) -> Any:
+        # A CUDA graph reads its seeds from the very generators that it was captured with.
+        if isinstance(state, torch.Generator):
+            return state.manual_seed(seed)
+        return self._scratch.manual_seed(seed).get_state()
+
+    def _seed_its_backward_pass(self, place: int | str, output: torch.Tensor) -> None:
+        """NVFP4 rounds gradients stochastically, with numbers from the device's default generator."""
+        if self._step is not None and output.requires_grad:
+            microbatch = torch.default_generator.initial_seed() >> 32
+            low = derive_seed(self._seed, self._step, microbatch, place, "rounding", self._ranks()[0])
+
+            @output.register_hook
+            def seed(_: torch.Tensor) -> None:
+                torch.cuda.manual_seed(microbatch << 32 | low & 0xFFFFFFFF)
+
+    def _seed_layer(self, place: int | str, layer: Any) -> None:
         if self._step is not None:
             # The microbatch is kept in the seed's upper half, so that recompute restores it with the generator.
             microbatch = torch.default_generator.initial_seed() >> 32

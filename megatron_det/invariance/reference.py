@@ -91,7 +91,22 @@ class ReferenceLayout:
         by_source, in_shards = self.ep is None and launch.ep > 1, (self.tp or 0) > launch.tp
         keep_ep = f"or keep the EP size with --reference-layout {CURRENT}."
         below, keep_tp = f"cannot run below the reference layout's TP size, {self.tp}", "Run at that size."
+        is_flex = getattr(settings, "moe_token_dispatcher_type", None) == "flex"
         problems = [
+            (
+                by_source and is_flex,
+                f"The flex dispatcher adds the experts' outputs rank by rank. Add ep={launch.ep} to the reference "
+                f"layout, {keep_ep}",
+            ),
+            (
+                by_source and has("fp4"),
+                "NVFP4 rounds the gradients of a rank's experts with one stream of random numbers. "
+                f"Add ep={launch.ep} to the reference layout, {keep_ep}",
+            ),
+            (
+                in_shards and "muon" in getattr(settings, "optimizer", ""),
+                f"Muon {below}: its update of a matrix follows the ranks that hold it. {keep_tp}",
+            ),
             (
                 by_source
                 and (in_shards or launch.etp > 1)

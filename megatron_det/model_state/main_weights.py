@@ -15,7 +15,7 @@ def count_each_once(model: Sequence[Any], optimizer: Any, patches: Patches) -> N
     if any(part.config.use_precision_aware_optimizer for part in optimizers.parts(optimizer)):
         for shard in shards.owned_shards(model, optimizer):
             if shard.main is not None and getattr(shard.of.parameter, "main_param", False) is None:
-                patches.set(shard.of.parameter, "main_param", _main_weights(shard))
+                patches.set(shard.of.parameter, "main_param", of(shard))
     for chunk in model:
         for parameter, group in vars(chunk).get("param_to_bucket_group", {}).items():
             instances = getattr(group, "inter_distributed_optimizer_instance_group", None)
@@ -23,7 +23,11 @@ def count_each_once(model: Sequence[Any], optimizer: Any, patches: Patches) -> N
                 patches.set(parameter, "main_param", None)
 
 
-def _main_weights(shard: shards.Shard) -> torch.Tensor:
+def of(shard: shards.Shard) -> torch.Tensor:
+    """In float32, wherever the optimizer keeps them."""
+    assert shard.main is not None
+    if shard.main.dtype == torch.float32:
+        return shard.main
     weights = shard.weights().float()
     if (main := shard.optimizer.state.get(shard.main, {}).get("master_param")) is None:
         return weights  # before the first update

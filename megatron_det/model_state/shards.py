@@ -58,6 +58,8 @@ class _Update:
     main: torch.Tensor | None = None
     optimizer: Any = None
     span: tuple[int, int] | None = None
+    is_copied_later: bool = False
+    """Whether the model gets the main weights only as the next step begins."""
 
 
 def owned_shards(model: Model, optimizer: Any = None) -> list[Shard]:
@@ -122,6 +124,7 @@ def _updates(optimizer: Any) -> Iterator[tuple[torch.Tensor, _Update]]:
             yield from zip(*groups, strict=True)
 
     if hasattr(optimizer, "model_param_gbuf_map"):
+        later = optimizer.config.reuse_grad_buf_for_mxfp8_param_ag and optimizer.config.overlap_param_gather
         for parameter, *candidates in (
             *paired("model_fp32_groups", "shard_fp32_groups"),
             *paired("model_float16_groups", "shard_fp32_from_float16_groups", "shard_float16_groups"),
@@ -129,7 +132,7 @@ def _updates(optimizer: Any) -> Iterator[tuple[torch.Tensor, _Update]]:
             # A precision-aware optimizer takes the model's shard, and keeps the master weights as state.
             main = next(candidate for candidate in candidates if candidate is not None)
             span = optimizer._get_model_param_range_map(parameter)["param"]
-            yield parameter, _Update(main, inner, (span.start, span.end))
+            yield parameter, _Update(main, inner, (span.start, span.end), later)
         return
     originals = {main: parameter for parameter, main in paired("float16_groups", "fp32_from_float16_groups")}
     for group in inner.param_groups:
@@ -154,16 +157,14 @@ def _shard(
     elif span is None and update.main is None:
         span = _span_in_ddp_buffer(found)
     start, stop = span or (0, parameter.numel())
+
+    def weights() -> torch.Tensor:
+        if update.is_copied_later:
+            return local_values(update.main).to(parameter.dtype)
+        return local_values(parameter).reshape(-1)[start:stop] if span else local_values(parameter).flatten()
+
     return Shard(
-        found,
-        start,
-        stop - start,
-        (lambda: local_values(parameter).reshape(-1)[start:stop])
-        if span
-        else lambda: local_values(parameter).flatten(),
-        update.main,
-        update.optimizer,
-        sharding=span and "optimizer",
+        found, start, stop - start, weights, update.main, update.optimizer, sharding=span and "optimizer"
     )
 
 

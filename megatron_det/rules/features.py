@@ -83,6 +83,27 @@ _FUSED_AUX_LOSS = on("moe_router_aux_loss_fusion") | (
 )
 _ENGINE = machine_has(lambda: probes.transformer_engine_version())
 _ORDERED_AUX_LOSS = machine_has(lambda: probes.fused_aux_loss_is_deterministic())
+GRAPHS = other_than("cuda_graph_impl", "none") | on("enable_cuda_graph", "external_cuda_graph")
+WHOLE_GRAPH = (
+    one_of("cuda_graph_impl", "full_iteration")
+    | where(lambda found: "full_iteration" in str(found), "cuda_graph_scope", "cuda_graph_modules")
+) & GRAPHS
+_FLEX = one_of("moe_token_dispatcher_type", "flex") | on("moe_enable_deepep")
+_OVERLAPPED_EXPERTS = on("overlap_moe_expert_parallel_comm")
+DEFERRED = _OVERLAPPED_EXPERTS | on("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
+_ENGINE_TRACKER = on("te_rng_tracker", "use_te_rng_tracker")
+_RANDOM_ROUTING = on("moe_router_force_load_balancing", "moe_input_jitter_eps") & MOE
+_RECOMPUTES_A_DRAW = (
+    one_of("recompute_granularity", "full")
+    & on("mtp_num_layers")
+    & (on("hidden_dropout", "attention_dropout") | _RANDOM_ROUTING)
+) | (
+    one_of("recompute_granularity", "selective")
+    & (
+        (on("attention_dropout") & (one_of("recompute_modules", "core_attn") | ~on("recompute_modules")))
+        | (_RANDOM_ROUTING & one_of("recompute_modules", "moe"))
+    )
+)
 _OWN_BUFFERS = "It reduces floating-point gradients in buffers of its own."
 
 # fmt: off
@@ -162,29 +183,31 @@ FEATURES = (
             "A failed read changes the loss, and the run goes on.", "Remove --logits-load-ignore-errors."),
 
     # Sums that do not pass through the process group, or that Python does not see.
-    Feature("CUDA graphs",
-            other_than("cuda_graph_impl", "none")
-            | on("enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph"),
-            (_U, _R, _R), "A graph skips the Python code that orders sums and seeds dropout.",
-            "Pass --cuda-graph-impl none, and remove the other CUDA graph flags."),
-    Feature("the flex MoE dispatcher (DeepEP, HybridEP, NCCL EP)",
-            one_of("moe_token_dispatcher_type", "flex") | on("moe_enable_deepep"), (_U, _R, _R),
-            "Its own kernels add the experts' outputs across ranks.",
-            "Pass --moe-token-dispatcher-type alltoall."),
+    Feature("CUDA graphs", GRAPHS, (_K, _K, _K)),
+    Feature("a CUDA graph of a whole iteration",
+            WHOLE_GRAPH, (_K, _K, _R),
+            "It skips the Python code that seeds each layer and checks the gradients' range.",
+            "Capture layers, with --cuda-graph-impl transformer_engine or local."),
+    Feature("a CUDA graph of the optimizer", on("optimizer_cuda_graph"), (_U, _U, _R),
+            "The exact gradient norm needs the host.", "Remove --optimizer-cuda-graph."),
+    Feature("the flex MoE dispatcher, with DeepEP or HybridEP", _FLEX, (_K, _K, _K)),
+    Feature("the flex dispatcher's other backends, and virtual experts",
+            (other_than("moe_flex_dispatcher_backend", "deepep", "hybridep") & _FLEX)
+            | on("moe_virtual_expert_load_balance"), (_U, _R, _R),
+            "They add across ranks in kernels of their own, on NCCL's native communicator or in symmetric memory.",
+            "Pass --moe-flex-dispatcher-backend deepep or hybridep, without virtual experts."),
     Feature("MoE megakernels", on("moe_megakernel_backend"), (_U, _R, _R),
             "They add the experts' outputs across ranks themselves.", "Remove --moe-megakernel-backend."),
     Feature("symmetric-memory all-reduce", on("symmetric_ar_type"), (_U, _R, _R),
             "It sums in its own kernel, outside the process group.", "Remove --symmetric-ar-type."),
-    Feature("NCCL user buffers", on("nccl_ub", "gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"), (_U, _R, _R),
-            "They are registered with a native communicator, and let it pick kernels despite NCCL_ALGO.",
-            "Remove --use-nccl-ub."),
+    Feature("NCCL user buffers", on("nccl_ub"), (_U, _U, _U)),
+    Feature("NCCL user buffers for rematerialised weights", on("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"),
+            (_U, _R, _R), "They use torch's symmetric memory, which needs a native group.", "Turn them off."),
     Feature("SHARP", on("use_sharp"), (_U, _R, _R),
             "It moves sums into the network's switches.", "Remove --use-sharp."),
     Feature("Megatron's fp32-accumulating reduce-scatter",
             on("reduce_scatter_with_fp32_accumulation", "ddp_reduce_scatter_with_fp32_accumulation",
-               "gtp_remat_reduce_scatter_with_fp32_accumulation"),
-            (_U, _R, _R), "It exchanges shards and adds them with `torch.sum`, in that kernel's order.",
-            "Turn it off: fixed-order collectives accumulate in fp32 already."),
+               "gtp_remat_reduce_scatter_with_fp32_accumulation"), (_C, _C, _K)),
     Feature("Megatron's batch-invariant mode", on("batch_invariant_mode"), (_U, _R, _R),
             "It replaces torch's kernels, and brings collectives with an order of their own.",
             "Remove --batch-invariant-mode."),
@@ -195,10 +218,11 @@ FEATURES = (
 
     # Arithmetic that depends on who holds which microbatch, layer or shard.
     Feature("fused weight-gradient accumulation", on("gradient_accumulation_fusion"), (_K, _K, _K)),
-    Feature("deferred weight gradients",
-            on("delay_wgrad_compute", "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
-               "overlap_dispatch_backward_with_experts_wgrad"),
-            (_U, _U, _R), "They are computed outside their microbatch's backward pass.", "Turn it off."),
+    Feature("deferred weight gradients and overlapped expert communication",
+            DEFERRED, (_K, _K, _K)),
+    Feature("the embedding's deferred weight gradient", on("defer_embedding_wgrad_compute"), (_U, _U, _R),
+            "It is computed after the last backward pass, for several virtual ranks at once.",
+            "Remove --defer-embedding-wgrad-compute."),
     Feature("expert parallelism", above_one("expert_model_parallel_size"), (_C, _G, _C)),
     Feature("an expert tensor-parallel size of its own",
             differs("expert_tensor_parallel_size", "tensor_model_parallel_size") & MOE, (_C, _C, _K)),
@@ -223,12 +247,16 @@ FEATURES = (
             "Its scales come from the microbatches that a rank saw before.", "Train in bf16."),
     Feature("FP8 with tensorwise or blockwise scaling",
             on("fp8") & one_of("fp8_recipe", "tensorwise", "blockwise"), (_K, _K, _K)),
-    Feature("MXFP8 and custom quantisation",
-            (on("fp8") & other_than("fp8_recipe", "delayed", "tensorwise", "blockwise")) | on("use_kitchen"),
-            (_U, _U, _R), "Its kernels have never run under layout invariance, not even as stand-ins.",
-            "Pass --fp8-recipe tensorwise or blockwise."),
-    Feature("NVFP4", on("fp4"), (_U, _U, _R),
-            "It rounds gradients stochastically, with numbers from the rank's own generator.", "Train in bf16."),
+    Feature("MXFP8", on("fp8") & one_of("fp8_recipe", "mxfp8"), (_K, _K, _K)),
+    Feature("custom quantisation",
+            (on("fp8") & other_than("fp8_recipe", "delayed", "tensorwise", "blockwise", "mxfp8"))
+            | (on("fp4") & other_than("fp4_recipe", "nvfp4")) | on("use_kitchen"),
+            (_U, _U, _R), "Its quantisers may keep state, or draw random numbers, that follow the rank.",
+            "Pass --fp8-recipe tensorwise, blockwise or mxfp8."),
+    Feature("NVFP4", on("fp4"), (_K, _K, _K)),
+    Feature("NVFP4 with overlapped expert communication", _OVERLAPPED_EXPERTS & on("fp4"), (_U, _U, _R),
+            "A backward pass rounds with the generator that another microbatch's forward pass seeds.",
+            "Remove --overlap-moe-expert-parallel-comm."),
     Feature("a batch size that changes",
             on("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"),
             (_U, _U, _R), "Megatron fits the sizes to the data-parallel size.",
@@ -249,11 +277,12 @@ FEATURES = (
             "Keep MTP on the last stage, without --mtp-loss-early-backward."),
     Feature("gated-delta-net", _GDN, (_K, _K, _K)),
     Feature("hybrid models", _layers("*-EG"), (_K, _K, _K)),
-    Feature("Mamba layers and other experimental attention",
-            where(lambda found: set(found) - set("*-EG|/"), "hybrid_layer_pattern", "hybrid_override_pattern")
+    Feature("Mamba layers", _layers("M"), (_K, _K, _K)),
+    Feature("experimental attention other than gated-delta-net",
+            where(lambda found: set(found) - set("*-EGM|/"), "hybrid_layer_pattern", "hybrid_override_pattern")
             | other_than("experimental_attention_variant", "gdn", "gated_delta_net"),
             (_U, _U, _R), "These layers have never run under layout invariance.",
-            "Use attention, MLP, MoE and gated-delta-net layers."),
+            "Use attention, MLP, MoE, Mamba and gated-delta-net layers."),
     Feature("a least norm for embedding rows", on("embedding_min_norm"), (_U, _U, _R),
             "A row's norm is added up from the optimizer shards that hold its parts.",
             "Remove --embedding-min-norm."),
@@ -262,17 +291,29 @@ FEATURES = (
     Feature("QK clipping", on("qk_clip"), (_U, _U, _R),
             "It rescales weights outside the optimizer, which has never run under layout invariance.",
             "Remove --qk-clip."),
-    Feature("optimizers other than Adam",
-            other_than("optimizer", "adam") | on("use_layer_wise_distributed_optimizer"), (_U, _U, _R),
-            "Only Adam is known not to depend on the sharding, and to load under another.",
-            "Pass --optimizer adam."),
-    Feature("precision-aware and offloaded optimizers",
-            on("use_precision_aware_optimizer", "optimizer_cpu_offload"), (_U, _U, _R),
-            "Their scales, and the kernel that updates an element, depend on where a shard is cut.",
-            "Turn it off."),
-    Feature("random streams for each rank",
-            on("data_parallel_random_init", "te_rng_tracker", "use_te_rng_tracker"), (_U, _U, _R),
-            "Their state follows the rank, and not the parameter or the microbatch.", "Turn it off."),
+    Feature("Muon", one_of("optimizer", "muon", "dist_muon"), (_K, _K, _K)),
+    Feature("optimizers other than Adam and Muon",
+            other_than("optimizer", "adam", "muon", "dist_muon") | other_than("muon_scalar_optimizer", "adam"),
+            (_U, _U, _R), "Only those two are known not to depend on the sharding, and to load under another.",
+            "Pass --optimizer adam or muon."),
+    Feature("the precision-aware optimizer", on("use_precision_aware_optimizer"), (_K, _K, _K)),
+    Feature("optimizer state in fp16 or FP8",
+            where(lambda found: str(found).removeprefix("torch.") not in ("float32", "bfloat16", "fp32", "bf16"),
+                  "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype") & on("use_precision_aware_optimizer"),
+            (_U, _U, _R), "Each shard has a scale of its own, which follows where it is cut.",
+            "Keep main parameters in fp32, and moments in fp32 or bf16."),
+    Feature("the optimizer offloaded to the host", on("optimizer_cpu_offload"), (_K, _K, _K)),
+    Feature("an optimizer that is offloaded in part",
+            where(lambda found: 0 < found < 1, "optimizer_offload_fraction") & on("optimizer_cpu_offload"),
+            (_U, _U, _R), "The host and the GPU round differently, and the shards decide which updates an element.",
+            "Pass --optimizer-offload-fraction 1."),
+    Feature("Transformer Engine's RNG tracker", _ENGINE_TRACKER, (_K, _K, _K)),
+    Feature("recomputed random numbers with a tracker for CUDA graphs",
+            (_ENGINE_TRACKER | GRAPHS) & _RECOMPUTES_A_DRAW, (_U, _U, _R),
+            "Megatron does not rewind these generators, so the second pass draws other numbers than the first.",
+            "Recompute only modules that draw none, or remove --te-rng-tracker and the CUDA graph flags."),
+    Feature("initial weights for each rank", on("data_parallel_random_init"), (_U, _U, _R),
+            "They follow the rank, and not the parameter.", "Remove --data-parallel-random-init."),
     Feature("data split by rank",
             one_of("dataloader_type", "external", "cyclic", "batch") | on("sequence_packing_scheduler"),
             (_U, _U, _R), "Which samples share a microbatch depends on the data-parallel size.",

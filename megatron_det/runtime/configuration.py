@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from megatron_det.invariance import jobs
 from megatron_det.records.arguments import is_incidental
 from megatron_det.rules import fields
 from megatron_det.rules.job import Job
-from megatron_det.runtime import interruption, outputs
+from megatron_det.runtime import interruption, outputs, switches
 from megatron_det.runtime.flags import split_flags
 from megatron_det.runtime.request_variable import Request
 
@@ -32,6 +33,8 @@ class Source:
     """Those of Megatron's own arguments, if the settings came from its parser."""
     seeds_each_step: bool = False
     """Whether it does so itself, and loads a rank's share of a batch however unequal the shares are."""
+    has_recipes: bool = False
+    """Whether it switches fusions on by itself, so that only those on the command line are the user's choice."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +87,10 @@ def configure(
         source.write({"dist_ckpt_optim_fully_reshardable": True})  # the one form that any layout can load
     # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
     source.write({"deterministic_mode": False})
+    source.write(switches.before_validation(given, gpu=stack.gpu_in_use()))
     result = validate()
+    if source.has_recipes:
+        source.write(switches.of_a_recipe(Job.of(source.read() | ours), sys.argv))
     _change(source, interruption.apply)
     job = Configured(source, ours, given).job()
     if asked.data_parallel_size not in (None, job.data_parallel_size):

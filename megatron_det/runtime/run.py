@@ -26,7 +26,7 @@ from megatron_det.model_state import main_weights, side_effects
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.records.microbatches import Microbatches
 from megatron_det.rules.job import Job
-from megatron_det.runtime import configuration, places, setup
+from megatron_det.runtime import configuration, dispatchers, places, setup
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
 from megatron_det.runtime.program import Program
@@ -96,10 +96,13 @@ class Run:
         The padding is that to a multiple of the TP size. None is Megatron-LM's rule: unless a padded size was given.
         """
         self._claims.hold(job := self.current_job())
+        assert self._configured
+        if found := dispatchers.prepare(job, groups, self._patches):
+            self._configured = dataclasses.replace(self._configured, ours={**self._configured.ours, **found})
         if job.guarantee < Guarantee.LAYOUT:
             yield
             return
-        assert self._configured and job.gradient_grid is not None
+        assert job.gradient_grid is not None
         sharded.load_any_optimizer(self._patches)
         self.invariance = LayoutInvariance(
             groups or ProcessGroupCollection.use_mpu_process_groups(),

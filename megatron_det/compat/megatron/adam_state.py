@@ -20,6 +20,7 @@ def install(patches: Patches) -> None:
     _count_steps_of_empty_optimizers(patches)
     _count_steps_of_empty_groups(patches)
     _load_beside_empty_groups(patches)
+    _load_remainders(patches)
 
 
 def start(optimizer: Any) -> None:
@@ -229,3 +230,19 @@ def _save_padded_buckets_in_place(patches: Patches) -> None:
             return call()
 
     patches.wrap(DistributedOptimizer, "sharded_param_state_fully_reshardable", with_the_padding)
+
+
+def _load_remainders(patches: Patches) -> None:
+    """The precision-aware optimizer keeps 16 bits of each main weight, which most formats save as floats."""
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    @patches.around(DistributedOptimizer, "_set_main_param_and_optimizer_states")
+    def as_integers(set_states: Any, self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        is_kept = self.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+        if is_kept and getattr(self.optimizer, "store_param_remainders", False):
+            remainders = tensors["param"].to(torch.int16)
+            if torch.equal(
+                remainders, tensors["param"]
+            ):  # Otherwise they are whole weights, which it refuses.
+                tensors = {**tensors, "param": remainders}
+        set_states(self, parameter, tensors)

@@ -55,8 +55,12 @@ def _of_mtp() -> dict[str, Tensor]:
     }
 
 
+def in_use() -> dict[str, Tensor]:
+    return _of_routers() | _of_mtp()
+
+
 def clear() -> None:
-    for tensor in (_of_routers() | _of_mtp()).values():
+    for tensor in in_use().values():
         tensor.zero_()
 
 

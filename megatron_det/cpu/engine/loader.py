@@ -18,8 +18,10 @@ from megatron_det.cpu.engine import (  # noqa: F401  (they fill `tex`)
     apex,
     attention_backends,
     gemm,
+    mamba,
     multi_tensor,
     norms,
+    operands,
     permutation,
     quantization,
     rope,
@@ -49,7 +51,7 @@ def install(patches: Patches) -> None:
     patches.set(
         torch.Tensor, "is_cuda", property(lambda self: devices.called_from(_PACKAGE) or is_cuda.__get__(self))
     )
-    for module in (tex, *apex.MODULES):
+    for module in (tex, *apex.MODULES, *mamba.MODULES):
         patches.set_item(sys.modules, module.__name__, module)
     if _PACKAGE not in sys.modules:
         _import()
@@ -60,8 +62,15 @@ def install(patches: Patches) -> None:
         )
     # Only now: on import it would look for a GPU's attention packages.
     devices.answer(patches, "is_available", True, f"{_PACKAGE}.pytorch.module")
-    # It would ask for torch's CUDA version, which a CPU build lacks and which decides nothing here.
-    patches.set(sys.modules[f"{_PACKAGE}.pytorch.quantization"], "_FP8_BLOCK_SCALING_SUPPORT", (True, ""))
+    # It would ask for torch's CUDA version or for a Blackwell GPU, which decide nothing here.
+    for recipe in ("FP8_BLOCK_SCALING", "MXFP8", "NVFP4"):
+        patches.set(sys.modules[f"{_PACKAGE}.pytorch.quantization"], f"_{recipe}_SUPPORT", (True, ""))
+    # They would first move the tensor to a GPU, which inside torch's dispatcher dequantizes it again.
+    for storage, name in (("mxfp8", "_FromMXFP8Func"), ("nvfp4", "_FromNVFP4Func")):
+        owner = getattr(sys.modules[f"{_PACKAGE}.pytorch.tensor.storage.{storage}_tensor_storage"], name)
+        patches.set(
+            owner, "forward", staticmethod(lambda _, tensor, dtype: operands.widened(tensor).to(dtype))
+        )
     attention_backends.install(patches)
     for name in permutation.launchers.__all__:
         patches.set(sys.modules[permutation.launchers.__name__], name, getattr(permutation.launchers, name))

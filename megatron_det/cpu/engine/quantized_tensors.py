@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_det.cpu.engine import fp8
+from megatron_det.cpu.engine import fp8, microscaling
 from megatron_det.cpu.engine.extension import TORCH_DTYPES, missing
 from megatron_det.errors import InputError
 
@@ -31,11 +31,15 @@ def is_quantized(value: Any) -> bool:
 
 
 def scaling_of(quantizer: Any) -> str:
-    return _kind(quantizer, DELAYED, _CURRENT, _BLOCKWISE) or missing(type(quantizer).__name__)
+    return _kind(quantizer, DELAYED, _CURRENT, _BLOCKWISE, *microscaling.QUANTIZERS) or missing(
+        type(quantizer).__name__
+    )
 
 
 def created(quantizer: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
     """A tensor of zeros, with the copies that `quantizer` asks for. It stands for one of `dtype`."""
+    if scaling_of(quantizer) in microscaling.QUANTIZERS:
+        return microscaling.created(quantizer, shape, dtype)
     fields: dict[str, Any]
     if scaling_of(quantizer) == _BLOCKWISE:
         name = "Float8BlockwiseQTensor"
@@ -81,6 +85,8 @@ def _keep_copies(tensor: Any, quantizer: Any, shape: Sequence[int]) -> None:
 
 def write(tensor: Any, values: Tensor, quantizer: Any, *, skip: bool = False) -> None:
     """Quantize `values` into `tensor`. With `skip`, no value or scale changes, but a group's ranks still meet."""
+    if scaling_of(quantizer) in microscaling.QUANTIZERS:
+        return microscaling.write(tensor, values, quantizer, skip=skip)
     _keep_copies(tensor, quantizer, tensor.size())
     if not values.numel():
         return
@@ -142,13 +148,18 @@ def _write_blocks(tensor: Any, matrix: Tensor, quantizer: Any, cap: float) -> No
 
 def read(tensor: Any, *, columnwise: bool) -> Tensor:
     """The values of one copy in float32, in the tensor's own shape."""
-    storage = _kind(tensor, _PER_TENSOR_STORAGE, _BLOCKWISE_STORAGE) or missing(type(tensor).__name__)
+    storage = _kind(tensor, _PER_TENSOR_STORAGE, _BLOCKWISE_STORAGE, *microscaling.STORAGES) or missing(
+        type(tensor).__name__
+    )
     usage = "columnwise" if columnwise else "rowwise"
-    if not tensor.get_usages()[usage]:
+    is_microscaled = storage in microscaling.STORAGES
+    if getattr(tensor, f"_{usage}_data") is None if is_microscaled else not tensor.get_usages()[usage]:
         raise InputError(
             f"This {type(tensor).__name__} has no {usage} copy, which the kernel reads. "
             f"Quantize it with {usage}=True."
         )
+    if is_microscaled:
+        return microscaling.read(tensor, usage)
     if storage == _BLOCKWISE_STORAGE:
         data, scale_inv, block = _blocks(tensor, columnwise=columnwise)
         cut = 1 if columnwise else -1

@@ -31,9 +31,9 @@ def bucket_groups(chunk: Any) -> list[Any]:
     return chunk.bucket_groups + chunk.expert_parallel_bucket_groups
 
 
-def replicas(group: Any) -> Any:
+def replicas(group: Any, *, sharded: bool) -> Any:
     """The process group whose ranks update the same elements of these buckets, or None if each has its own."""
-    if group.ddp_config.use_distributed_optimizer:
+    if sharded:
         return getattr(group, "inter_distributed_optimizer_instance_group", None)
     return group.data_parallel_group
 
@@ -104,6 +104,15 @@ def around(owner: Any, method: str, hook: Callable[[Callable[[], Any]], Any], pa
 def writes(chunk: Any) -> list[int]:
     """Numbers that change whenever one of torch's operators writes to a `main_grad` of the chunk."""
     return [buffer.grad_data._version for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+
+
+def gathers_in_gradients(chunk: Any) -> bool:
+    """Whether parameters pass through the gradient buffer during the first forward pass, which then zeroes it."""
+    buckets = (bucket for group in bucket_groups(chunk) for bucket in group.buckets)
+    return chunk.ddp_config.overlap_param_gather and (
+        chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag
+        or any(getattr(bucket, "layerwise_params_list", None) for bucket in buckets)
+    )
 
 
 def replace_in_finalize(model: Sequence[Any], name: str, hook: Callable[..., None], patches: Patches) -> None:

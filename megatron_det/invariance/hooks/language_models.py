@@ -10,7 +10,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.invariance.hooks import ddp
 from megatron_det.model_state.parameters import SHARDS, is_wrapper
 
-LAYERS = ("TransformerLayer",)
+LAYERS = ("TransformerLayer", "MambaLayer")
 MTP = "mtp"
 _MTP_BLOCK = "MultiTokenPredictionBlock"
 

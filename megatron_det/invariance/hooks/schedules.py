@@ -16,7 +16,7 @@ def hook(divisor: int, around_backward: AroundBackward, patches: Patches) -> Non
 
     `around_backward` is given the chunk, which the schedules name only in the forward pass.
     """
-    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.pipeline_parallel import combined_1f1b, schedules
 
     names = list(inspect.signature(schedules.forward_step_calc_loss).parameters)
     chunks: dict[int, Any] = {}
@@ -34,6 +34,27 @@ def hook(divisor: int, around_backward: AroundBackward, patches: Patches) -> Non
     ) -> Any:
         with around_backward(chunks.pop(id(_first(output_tensor)))):
             return backward(input_tensor, output_tensor, *args, **kwargs)
+
+    # With overlapped expert communication, one call runs a backward pass beside another microbatch's forward pass.
+    parameters = list(inspect.signature(combined_1f1b.combined_forward_backward_step).parameters)
+
+    @patches.around(combined_1f1b, "combined_forward_backward_step")
+    def both_in_its_context(both: Any, *args: Any, **kwargs: Any) -> Any:
+        chunk = dict(zip(parameters, args, strict=False), **kwargs)["b_model"]
+        with contextlib.nullcontext() if chunk is None else around_backward(chunk):
+            return both(*args, **kwargs)
+
+
+def after_each_pass(action: Callable[[], None], patches: Patches) -> None:
+    from megatron.core.pipeline_parallel import schedules
+
+    def then(run: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        action()
+        return result
+
+    for name in ("forward_step_calc_loss", "backward_step"):
+        patches.around(schedules, name)(then)
 
 
 def replace(call: Callable[..., Any], patches: Patches) -> None:

@@ -163,8 +163,14 @@ FAMILY.file("transformer/moe/paged_stash.py").triton(
 )
 FAMILY.file("transformer/moe/moe_layer.py").exempt(f"{TE} flashinfer", NO_KERNEL)
 FAMILY.file("transformer/moe/moe_utils.py").exempt(TE, NO_KERNEL)
+FAMILY.file("transformer/moe/fused_a2a.py").exempt(
+    f"deep_ep hybrid_ep_cpp {TE}",
+    SEVERAL_GPUS,
+    hardware="several GPUs",
+    note="DeepEP and HybridEP add in their own order, which the EP size and HybridEP's NVLink domain fix. "
+    "`--deterministic-collectives` refuses the other backends.",
+)
 for path, names in (
-    ("fused_a2a", f"deep_ep hybrid_ep_cpp {TE}"),
     ("virtual_expert_load_balancer", TE),
     (
         "ops/virtual_expert_triton",

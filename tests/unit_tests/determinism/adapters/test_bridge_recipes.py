@@ -21,22 +21,20 @@ def _forked_with_bridge_loaded(monkeypatch):
 
 def _recipe(name):
     from megatron.bridge import recipes
+    from megatron.bridge.recipes.utils.optimizer_utils import distributed_muon_with_cosine_annealing
 
     if name == "gpt":
         return recipes.vanilla_gpt_pretrain_config()
+    if name == "muon":
+        config = recipes.vanilla_gpt_pretrain_config()
+        config.optimizer, config.scheduler = distributed_muon_with_cosine_annealing(min_lr=0.0)
+        config.ddp.use_distributed_optimizer = config.ddp.overlap_param_gather = False
+        return config
     config = recipes.olmoe_7b_pretrain_config()
     vars(config.model).update(
         num_moe_experts=4, moe_router_topk=2, moe_ffn_hidden_size=32, expert_model_parallel_size=1
     )
     config.model.pipeline_model_parallel_layout = None
-    # Layout invariance refuses the precision-aware optimizer.
-    single = config.optimizer.main_params_dtype
-    vars(config.optimizer).update(
-        use_precision_aware_optimizer=False,
-        main_grads_dtype=single,
-        exp_avg_dtype=single,
-        exp_avg_sq_dtype=single,
-    )
     return config
 
 
@@ -51,7 +49,7 @@ def _train(name, flags, model, checkpoint):
     config = _recipe(name)
     sizes = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 64, "kv_channels": 8, "vocab_size": None}
     vars(config.model).update(sizes | model, num_attention_heads=4, num_query_groups=4, seq_length=16)
-    config.model.cross_entropy_loss_fusion = False
+    config.model.cross_entropy_loss_fusion = True  # as most recipes have it, and we turn it off
     vars(config.train).update(train_iters=4, micro_batch_size=1, global_batch_size=8)
     vars(config.validation).update(eval_interval=3, eval_iters=1)
     vars(config.dataset).update(seq_length=16, num_workers=0, persistent_workers=False, split="8,1,1")
@@ -71,8 +69,9 @@ def _train(name, flags, model, checkpoint):
     [
         ("gpt", {"tensor_model_parallel_size": 2}, "dp=2,tp=2,ep=1"),
         ("moe", {"pipeline_model_parallel_size": 2}, "dp=2,tp=1,ep=1"),
+        ("muon", {}, "dp=4,tp=1,ep=1"),
     ],
-    ids=["gpt", "moe"],
+    ids=["gpt", "moe", "muon"],
 )
 def test_one_process_continues_a_recipe_with_the_same_bits(name, layout, reference, tmp_path):
     def train(run, count, flags, model=(), **checkpoint):

@@ -182,7 +182,7 @@ def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
         "megatron_det.attach('--deterministic-collectives')\n"
         "from megatron.training.arguments import parse_and_validate_args\n"
         "def more(parser):\n"
-        "    parser.add_argument('--fast', dest='enable_cuda_graph', action='store_true')\n"
+        "    parser.add_argument('--fast', dest='use_sharp', action='store_true')\n"
         "    return parser\n"
         "parse_and_validate_args(more)\n"
         "open('trained', 'w')\n"
@@ -192,7 +192,7 @@ def test_a_script_brings_its_own_defaults_and_flags(check, tmp_path):
     assert "own.py writes trained before pretrain" in report["jobs"][0]["notes"][0]
     status, report = check("own.py", *MODEL, *BATCH, "--fast")
     assert (status, report["jobs"][0]["asked"]) == (2, Guarantee.COLLECTIVES.label)
-    assert "cuda_graph_impl=local" in refusals(report["jobs"][0])  # derived by validate_args
+    assert "use_sharp=True" in refusals(report["jobs"][0])
     assert os.listdir() == ["own.py"]
 
 

@@ -21,7 +21,7 @@ from megatron_det.testing.ranks import run_on_ranks
 @dataclasses.dataclass
 class Config:
     deterministic_mode: bool = False
-    nccl_ub: bool = False
+    use_sharp: bool = False
 
 
 def state(torch):
@@ -68,8 +68,8 @@ def test_failure_reports_environment_and_features_together_and_changes_nothing(f
 
 def test_a_config_without_flags_is_held_to_the_guarantee_in_force(fresh_torch):
     enable_deterministic_mode(Namespace(deterministic_collectives=True))
-    with pytest.raises(DeterminismError, match="--deterministic-collectives refuses NCCL user buffers"):
-        enable_deterministic_mode(Config(nccl_ub=True))
+    with pytest.raises(DeterminismError, match="--deterministic-collectives refuses SHARP"):
+        enable_deterministic_mode(Config(use_sharp=True))
     assert guarantee_in_force() == Guarantee.COLLECTIVES
     enable_deterministic_mode(Namespace(deterministic_collectives=False))
     assert guarantee_in_force() == Guarantee.MODE

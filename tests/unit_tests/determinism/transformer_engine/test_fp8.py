@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megatron_det.cpu.engine.extension import MissingKernel, tex
+from megatron_det.cpu.engine import mamba
+from megatron_det.cpu.engine.extension import tex
 from megatron_det.cpu.engine.operands import widened
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
@@ -253,13 +254,43 @@ def gathered_columnwise_copies_are_put_in_order(te):
 
 
 @check
-def blackwells_formats_are_refused(te):
-    for quantizer, way_out in (
-        (te.MXFP8Quantizer(E4M3), "--fp8-recipe"),
-        (te.NVFP4Quantizer(), "--fp4-format"),
-    ):
-        with pytest.raises(MissingKernel, match=way_out):
-            quantizer(torch.ones(32, 32))
+def mxfp8_scales_each_32_elements_by_a_power_of_two(te):
+    x = torch.randn(64, 96) * torch.logspace(-3, 3, 96)
+    found = te.MXFP8Quantizer(E4M3)(x)
+    for columnwise, block in ((False, (1, 32)), (True, (32, 1))):
+        assert torch.equal(widened(found, columnwise=columnwise).double(), rounded(x, E4M3, block, True))
+
+
+@check
+def nvfp4_takes_the_nearest_value_or_one_of_two_at_random(te):
+    x, grid = torch.randn(32, 64), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    blocks, whole = x.double().view(32, 4, 16), 448 * 6 / x.abs().max().double()
+    scales = nearest(blocks.abs().amax(-1, keepdim=True) / 6 * whole, E4M3) / whole
+    expected = grid[((blocks / scales).abs()[..., None] - grid).abs().argmin(-1)] * scales * blocks.sign()
+    torch.testing.assert_close(widened(te.NVFP4Quantizer()(x)), expected.view(32, 64).float())
+    draws = torch.stack([widened(te.NVFP4Quantizer(stochastic_rounding=True)(x)) for _ in range(100)])
+    assert (draws.mean(0) - x).abs().mean() < (draws[0] - x).abs().mean() / 4
+    turned = widened(te.NVFP4Quantizer(with_rht=True, with_post_rht_amax=True)(x), columnwise=True)
+    assert (turned.T @ turned - x.T @ x).norm() < 0.2 * (x.T @ x).norm() < (turned - x).norm() * x.norm()
+
+
+@check
+def mambas_scan_is_its_recurrence(te):
+    inputs = torch.randn(2, 9, 2 * 8 + 2 * 6 + 4), torch.randn(20, 3), torch.randn(20), torch.randn(4)
+    (zxbcdt, taps, bias, dt_bias), a, d = (each.double() for each in inputs), -torch.rand(4), torch.randn(4)
+    z, xbc, dt = zxbcdt.split([8, 20, 4], -1)
+    x, b, c = F.silu(F.conv1d(xbc.mT, taps[:, None], bias, padding=2, groups=20).mT[:, :9]).split(
+        [8, 6, 6], -1
+    )
+    x, dt, state, ys = x.view(2, 9, 4, 2), F.softplus(dt + dt_bias)[..., None, None], 0, []
+    b, c = (each.view(2, 9, 2, 1, 3).repeat_interleave(2, 2) for each in (b, c))
+    for t in range(9):
+        state = state * (dt[:, t] * a[:, None, None]).exp() + dt[:, t] * x[:, t, ..., None] * b[:, t]
+        ys.append((state * c[:, t]).sum(-1) + d[:, None] * x[:, t])
+    found = mamba.mamba_split_conv1d_scan_combined(*inputs, a, d, 4, headdim=2, ngroups=2)
+    torch.testing.assert_close(
+        found, (torch.stack(ys, 1).flatten(2) * F.silu(z)).float(), rtol=1e-3, atol=1e-3
+    )
 
 
 def run_checks():
