@@ -38,6 +38,7 @@ def install(run: Run, program: Program, patches: Patches) -> None:
     patches.wrap(torch.distributed, "init_process_group", init_process_group)
     patches.wrap(torch.distributed, "new_group", new_group)
     patches.wrap(Recorder, "__init__", construct)
+    run.probing.watch(patches)
     patches.on_undo(program.hooks.undo)
     _watch(run, program, program.hooks)
 

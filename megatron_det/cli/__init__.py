@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "run your own training script, with our flags added to its own",
     "check": "say what each guarantee makes of a job, without starting it",
     "verify": "launch a run twice, independently, and compare every bit",
+    "compare": "say whether a change makes no difference, one of rounding, or more",
     "diff": "show the first place where two runs differ",
     "replay": "reproduce a module call that --capture saved",
     "golden": "record golden values, or compare a run with them",

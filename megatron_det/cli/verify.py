@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import functools
-import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_det.cli import DIFFERS, HOLDS, UNUSABLE, diff
@@ -92,7 +90,7 @@ def main(argv: Sequence[str]) -> int:
         raise InputError("--resume-at and --layouts are two checks. Run verify once with each.")
     recipe = launches.Recipe(None, (), command) if command else launches.Recipe.parse(flags)
     # Other machines see the working directory more often than they see this one's /tmp.
-    workspace = _workspace(args.run_dir, Path.cwd() if command else None)
+    workspace = launches.workspace(args.run_dir, Path.cwd() if command else None)
     with workspace as (folder, keep), contextlib.closing(recipe.launcher):
         try:
             status = _across_layouts(recipe, folder, args) if args.layouts else _twice(recipe, folder, args)
@@ -104,19 +102,6 @@ def main(argv: Sequence[str]) -> int:
             keep()
             print(f"The records are in {folder}.", file=sys.stderr)
         return status
-
-
-@contextlib.contextmanager
-def _workspace(given: Path | None, parent: Path | None) -> Iterator[tuple[Path, Callable[[], object]]]:
-    """The folder for the launches, and a function that saves a temporary one from removal."""
-    with contextlib.ExitStack() as exits:
-        try:
-            folder = given or Path(tempfile.mkdtemp(prefix="megatron-det-", dir=parent))
-        except OSError as error:
-            raise InputError(f"cannot make a folder for the records: {error}. Give --run-dir DIR.") from None
-        if given is None:
-            exits.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder, exits.pop_all
 
 
 _Launch = tuple[str, launches.Recipe, int | None]

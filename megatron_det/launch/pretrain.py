@@ -1,6 +1,7 @@
 """Launching the built-in trainer. What can be refused is refused here, before torch is imported."""
 
 import argparse
+import contextlib
 
 from megatron_det.checkpoints import save_folder
 from megatron_det.launch import launcher
@@ -25,4 +26,5 @@ def _rank_main(args: argparse.Namespace) -> None:
     from megatron_det.trainer.loop import train_quietly
 
     setup.init_process_group(RunSettings.of(args))
-    train_quietly(args)
+    with contextlib.suppress(SystemExit):  # how the run ends a launch of `compare`
+        train_quietly(args)

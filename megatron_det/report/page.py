@@ -25,8 +25,7 @@ def write_report(comparison: Comparison, path: str | os.PathLike[str]) -> None:
     write_atomically(path, render(comparison))
 
 
-def render(comparison: Comparison) -> str:
-    """The whole page."""
+def template(name: str) -> Any:
     import jinja2
 
     templates = jinja2.Environment(
@@ -42,13 +41,18 @@ def render(comparison: Comparison) -> str:
     templates.globals.update(
         describe_steps=describe_steps, round_steps=charts.round_steps, module_map=module_map
     )
+    return templates.get_template(name)
+
+
+def render(comparison: Comparison) -> str:
+    """The whole page."""
     a, b = comparison.a, comparison.b
     metrics = [metric for metric in comparison.metrics if metric not in _DIGESTS]
     differing = [each.metric for each in comparison.differences if each.metric not in _DIGESTS]
     span = min(a.span.first, b.span.first), max(a.span.last, b.span.last)
     shown = list(dict.fromkeys(differing[:_MOST_CURVES] + metrics[:_MOST_CURVES]))
     whole = Drawn(paired(a.steps, b.steps), shown, span)
-    return templates.get_template("page.html").render(
+    return template("page.html").render(
         comparison=comparison,
         headline=_headline(comparison),
         pairs=_pairs(comparison, metrics[0], whole) if metrics else (),

@@ -10,8 +10,6 @@ from megatron_det.rounding.events import GROUPS, WIDTH, Event, Key
 
 _ELEMENTS_AT_ONCE = 2**22
 _MULTIPLIERS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
-FLOAT32_NOISE = 2.0**-19
-"""16 units in float32's last place. Its long sums lose that much, where 16-bit kernels add in float32."""
 
 
 def _hashed(numbers: Tensor, salt: int) -> Tensor:

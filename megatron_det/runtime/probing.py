@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import programs
@@ -73,7 +74,7 @@ class Probing:
                     self._attach(*discovery.find(optimizers), patches)
 
         programs.after_construction(patches, torch.optim.Optimizer, lambda new: made.append(weakref.ref(new)))
-        programs.after_steps(patches, after_a_step)
+        patches.keep(register_optimizer_step_post_hook(after_a_step))
         programs.before_module_calls(patches, before_a_call)
 
     def _attach(self, model: Any, optimizer: Any, patches: Patches) -> None:

@@ -1,4 +1,4 @@
-"""What `verify` and `test` ask of a launch. They cannot add flags to any command, so it travels in one variable.
+"""What `verify`, `compare` and `test` ask of a launch. They cannot add flags to any command, so it travels in one variable.
 
 Every Python process of a launch imports this as it starts, so it imports almost nothing.
 """
@@ -8,7 +8,7 @@ import json
 import os
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from megatron_det.errors import InputError
 
@@ -35,6 +35,10 @@ class Request:
     resume: bool = False
     """From the checkpoint that the launch with this prefix and `save_at` has left."""
     perturbed: bool = False
+    probe: Mapping[str, Any] | None = None
+    """The fields of a `rounding.order.Order`."""
+    commit: Sequence[str] | None = None
+    """A repository, and the copy of one of its commits from which its modules are imported."""
 
     @classmethod
     def current(cls) -> Self:

@@ -29,6 +29,7 @@ from megatron_det.rules.job import Job
 from megatron_det.runtime import configuration, dispatchers, places, setup
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
+from megatron_det.runtime.probing import Probing
 from megatron_det.runtime.program import Program
 from megatron_det.runtime.settings import RunSettings
 
@@ -46,6 +47,7 @@ class Run:
         self._flags, self.settings = flags, RunSettings.of(flags)
         self.program = program
         self.seen = Microbatches()
+        self.probing = Probing()
         self._configured: Configured | None = None
         self._exits = contextlib.ExitStack()
         self._reset()
@@ -73,6 +75,7 @@ class Run:
         """Around the trainer's validation of its settings, in which it fills in the script's `defaults`."""
         if self.program:
             self.program.has_a_trainer = True
+        source.write(self.probing.settings(source.read()))
         result, self._configured = configuration.configure(self._flags, source, validate, defaults or {})
         self.close()
         self.job = self.current_job()
@@ -196,6 +199,7 @@ class Run:
         options = {"groups": groups, "arguments": job.settings, "resumed_from": self._continuity.step}
         recording = setup.Recording(self.settings, state.model, state.optimizer, self.seen, **options)
         self.recording = self._exits.enter_context(recording)
+        self.probing.start(state.model, state.optimizer, job, self._continuity.step, self._patches)
 
     def schedule(self, schedule: Schedule, done: int) -> Schedule:
         """What to call in place of Megatron's forward-backward function, when `done` steps have been made."""
@@ -241,6 +245,7 @@ class Run:
             is_last = dist.get_rank() == dist.get_world_size() - 1
             self.recording.step(step, {**metrics, **(self._auxiliary if is_last else {})})
         self._auxiliary.clear()
+        self.probing.step(metrics)
 
     @contextlib.contextmanager
     def evaluation(self, model: Any, step: int, name: str, *, is_final: bool) -> Iterator[None]:

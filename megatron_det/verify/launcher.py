@@ -1,4 +1,4 @@
-"""The one way in which `verify` and `test` launch a job."""
+"""The one way in which `verify`, `compare` and `test` launch a job."""
 
 import contextlib
 import dataclasses

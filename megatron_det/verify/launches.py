@@ -1,10 +1,13 @@
 """Launching the same run several times, independently, so that the records can be compared."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
+import shutil
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,19 +53,21 @@ class Recipe:
     """What each of its launches is asked."""
     is_module: bool = False
     launcher: Launcher = dataclasses.field(default_factory=Launcher, compare=False)
+    name: str = "verify"
+    """The command that launches it."""
 
     @classmethod
-    def parse(cls, argv: Sequence[str]) -> "Recipe":
+    def parse(cls, argv: Sequence[str], name: str = "verify") -> "Recipe":
         """Our own flags may come before the script. Nothing else may."""
         is_module = list(argv[:1]) == ["-m"]
         _, rest = split_flags(argv := argv[is_module:])
         if rest and not rest[0].startswith("-"):
             at = list(argv).index(rest[0])
-            return cls(rest[0], [*argv[:at], *argv[at + 1 :]], is_module=is_module)
+            return cls(rest[0], [*argv[:at], *argv[at + 1 :]], is_module=is_module, name=name)
         if is_module:
             raise InputError("Give the module's name after -m.")
-        arguments.build_parser("megatron-det verify").parse_args(argv)
-        return cls(None, argv)
+        arguments.build_parser(f"megatron-det {name}").parse_args(argv)
+        return cls(None, argv, name=name)
 
     def launch(self, run_dir: Path, nproc: int | None, *more_flags: str, **asked: Any) -> None:
         """Run it in new processes, with its record in `run_dir`, and its other outputs at `outputs.place`.
@@ -77,7 +82,7 @@ class Recipe:
         status = self.launcher.launch(command, request, os.environ, 2)
         if (run_dir / STEPS).exists():
             if status == _UNUSABLE:
-                print(f"megatron-det verify: a launch ended with status {status}", file=sys.stderr)
+                print(f"megatron-det {self.name}: a launch ended with status {status}", file=sys.stderr)
             if status:
                 raise LaunchFailed(status)
         elif not status:
@@ -88,7 +93,7 @@ class Recipe:
         else:  # there is nothing to compare, so nothing differs
             if status != _UNUSABLE:
                 print(
-                    f"megatron-det verify: a launch failed before its first step, with status {status}",
+                    f"megatron-det {self.name}: a launch failed before its first step, with status {status}",
                     file=sys.stderr,
                 )
             raise LaunchFailed(_UNUSABLE)
@@ -192,6 +197,19 @@ def _with_module(comparison: Comparison, rerun: Callable[[str, list[str]], Compa
 def _tracing(first: int, last: int) -> list[str]:
     print(f"The runs differ. Launching both again, to trace steps {first} to {last}", file=sys.stderr)
     return ["--trace-steps", f"{first}:{last}", "--exit-interval", str(last)]
+
+
+@contextlib.contextmanager
+def workspace(given: Path | None, parent: Path | None) -> Iterator[tuple[Path, Callable[[], object]]]:
+    """The folder for the launches, and a function that saves a temporary one from removal."""
+    with contextlib.ExitStack() as exits:
+        try:
+            folder = given or Path(tempfile.mkdtemp(prefix="megatron-det-", dir=parent))
+        except OSError as error:
+            raise InputError(f"cannot make a folder for the records: {error}. Give --run-dir DIR.") from None
+        if given is None:
+            exits.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder, exits.pop_all
 
 
 def claim(folder: Path, names: Sequence[str]) -> list[Path]:
