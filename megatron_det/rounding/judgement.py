@@ -43,7 +43,25 @@ def judge(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -
     if beyond := [each for each in errors if each.score > 1]:
         origin, error = _origin(beyond, errors, measuring.loss_factors(first, second))
         return dataclasses.replace(found, verdict=DIFFERS, summary=origin.summary, origin=origin, error=error)
+    factor = measuring.loss_factors(first, second).get(1, 1)
+    if abs(factor - 1) > 0.05 and first.fact("layout") == second.fact("layout"):
+        found = found.noting(f"The loss's gradient is {factor:.4g} times the first version's, and the parameters' are not.")
     return _within_rounding(found, first)
+
+
+def settle(coarse: Verdict, fine: Verdict, epsilon: float) -> Verdict:
+    """Of the verdicts in the job's own precision, `epsilon`, and in fp32, the one that stands."""
+    if fine.verdict is None:
+        return coarse
+    if fine.verdict == DIFFERS and coarse.verdict == ROUNDING and (error := fine.error):
+        apart = error.apart
+        if epsilon / 8 < apart.distance < epsilon and apart.norm < apart.distance / 4 and apart.rows < 2 * apart.distance:
+            return coarse.noting(
+                f"In fp32, {describe(error.key)} is off by {share(apart.distance)}, as a cast to 16 bits would make it."
+            )
+    limit = f" In the job's own precision, the limit is {share(coarse.smallest_seen or 0)}."
+    is_of_use = fine.verdict == ROUNDING and coarse.smallest_seen
+    return dataclasses.replace(fine, coarse=coarse).noting("This was settled in fp32." + limit * bool(is_of_use))
 
 
 def _within_rounding(found: Verdict, first: Sketches) -> Verdict:
@@ -125,9 +143,6 @@ def _notes(first: Sketches, second: Sketches, errors: Sequence[Error]) -> Iterat
         yield f"Parameters were matched by shape and likeness of name: {_listed(pairs)}."
     if not first.fact("is_loaded") and any(each.key.kind == Kind.WEIGHTS and each.score > 1 for each in errors):
         yield "The second version draws other initial weights, and was given the first's."
-    factor = measuring.loss_factors(first, second).get(1, 1)
-    if abs(factor - 1) > 0.05 and first.fact("layout") == second.fact("layout"):
-        yield f"The backward pass starts from {factor:.4g} times the gradient, and was compared without that factor."
 
 
 def _at(step: int, module: str, phase: str, cause: str, *evidence: str) -> Origin:
@@ -169,8 +184,8 @@ def _origin(beyond: Sequence[Error], errors: Sequence[Error], factors: dict[int,
     peers = [each for each in errors if each.key[:2] == (step, kind)]
     if kind in (Kind.GRADIENT, Kind.UPDATE, Kind.WEIGHTS):
         wrong, modules = ({each.source for each in its if each.key[:2] == (step, kind)} for its in (beyond, peers))
-        scales = [each.apart.scale for each in peers]
-        is_common = kind == Kind.GRADIENT and abs(np.median(scales) - apart.scale) < abs(apart.scale - 1) / 3
+        alike = [abs(each.apart.scale - apart.scale) < abs(apart.scale - 1) / 2 for each in peers]
+        is_common = kind == Kind.GRADIENT and np.mean(alike) > 0.9
         if len(modules) > 1 and (is_common or len(wrong) > 0.9 * len(modules)):
             module = ""
         if is_common and abs(factors.get(step, 1) - apart.scale) < abs(apart.scale - 1) / 3:

@@ -30,6 +30,8 @@ class Verdict:
     notes: list[str] = dataclasses.field(default_factory=list)
     left_out: list[str] = dataclasses.field(default_factory=list)
     errors: list[Error] = dataclasses.field(default_factory=list)
+    coarse: "Verdict | None" = None
+    """If this is from launches in fp32, the verdict in the job's own precision."""
 
     def noting(self, *notes: str) -> "Verdict":
         return dataclasses.replace(self, notes=[*self.notes, *notes])

@@ -21,8 +21,8 @@ from megatron_det.text import count_of
 from megatron_det.verify import launches
 from megatron_det.verify.launches import LaunchFailed, Recipe
 
-_DOUBTFUL = (0.6, 2.0)
-"""Scores so near the limit that a higher precision is asked."""
+_CLEAR = 3
+"""A difference of this many times the limit needs no second look."""
 _FLOAT32_NOISE = 16 * errors.FLOAT32
 """Its long sums lose that much, where 16-bit kernels add in float32."""
 _IN_FLOAT32 = {"bf16": False, "fp16": False, "fp8": None, "fp8_param_gather": False}
@@ -90,7 +90,9 @@ class Baseline:
             verdict = self._as_they_are(other, is_one_layout=first.fact("layout") == second.fact("layout"))
             if verdict and verdict.verdict == IDENTICAL:
                 return verdict
-        judged = self._settled(other, setting, first, second)
+            judged = self._judged(setting, first, second)
+        else:
+            judged = self._settled(other, setting, first, second)
         if verdict and judged.verdict == ROUNDING:
             judged = dataclasses.replace(judged, verdict=None, summary=verdict.summary)
         return judged.noting(*["Dropout was off, and only its rates were compared."] * (has_dropout > setting.dropout))
@@ -112,23 +114,22 @@ class Baseline:
         return None
 
     def _settled(self, other: Version, setting: _Setting, first: Sketches, second: Sketches) -> Verdict:
-        """Rounding shrinks with the precision, and a bug does not."""
-        verdict = self._judged(setting, first, second)
-        worst = max((each.score for each in verdict.errors), default=0)
-        is_by_errors = verdict.verdict != DIFFERS or verdict.error is not None
-        is_doubtful = is_by_errors and (verdict.verdict is None or _DOUBTFUL[0] < worst < _DOUBTFUL[1])
-        if not (is_doubtful and first.epsilon > errors.FLOAT32 and first.fact("has_a_trainer")):
-            return verdict
+        """Rounding shrinks with the precision, and a bug does not. In 16 bits, all but a clear difference is in doubt."""
+        coarse, epsilon = self._judged(setting, first, second), first.epsilon
+        worst = max((each.score for each in coarse.errors), default=0)
+        is_clear = coarse.verdict == DIFFERS and (coarse.error is None or worst > _CLEAR)
+        if is_clear or epsilon <= errors.FLOAT32 or not first.fact("has_a_trainer"):
+            return coarse
         setting = dataclasses.replace(setting, in_float32=True)
         try:
             first, second = self._pair(other, setting)
             if max(first.epsilon, second.epsilon) > errors.FLOAT32:
-                return verdict.noting("The case is doubtful, and the job keeps its precision when asked for fp32.")
+                return coarse.noting("The job keeps its precision when asked for fp32, so there was no second look.")
             if errors.are_equal(first, second):
-                return verdict.noting("The case is doubtful, and in fp32 the change does nothing.")
-            return self._judged(setting, first, second).noting("The case was doubtful, and was settled in fp32.")
+                return coarse.noting("In fp32 the change does nothing.")
+            return judgement.settle(coarse, self._judged(setting, first, second), epsilon)
         except LaunchFailed:
-            return verdict.noting("The case is doubtful, and the job does not run in fp32.")
+            return coarse.noting("The job does not run in fp32, so there was no second look.")
 
     def _judged(self, setting: _Setting, first: Sketches, second: Sketches) -> Verdict:
         size = max(first.epsilon, second.epsilon, _FLOAT32_NOISE)

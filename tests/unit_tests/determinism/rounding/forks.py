@@ -3,14 +3,19 @@
 import contextlib
 import gc
 import importlib
+import multiprocessing
 import os
 import sys
+import tempfile
 
+from megatron_det import cli
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.launch import processes
 from megatron_det.runtime import commit_imports
 from megatron_det.verify import launcher
+
+from ..adapters.server import Ended
 
 _DATASETS = "megatron.core.datasets.gpt_dataset"
 
@@ -46,3 +51,24 @@ def server(output=None):
     with processes.started(processes.FRESH, [env], output) as (process,):
         process.call(_prepare)
         yield process
+
+
+def command(folder, words, env):
+    """Run `megatron-det WORDS` in a fork of the server. Returns its status, and what it printed to each stream."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+
+        def main():
+            os.chdir(folder)
+            os.environ.update(env)
+            sys.path[:0] = filter(None, [env.get("PYTHONPATH")])
+            tempfile.tempdir = None
+            os.dup2(out.fileno(), 1)
+            os.dup2(err.fileno(), 2)
+            os.environ["COMPARE_PID"] = str(os.getpid())
+            sys.exit(cli.main(words))
+
+        child = multiprocessing.get_context("fork").Process(target=main)
+        child.start()
+        child.join()
+        out.seek(0), err.seek(0)
+        return Ended(child.exitcode, out.read(), err.read())
