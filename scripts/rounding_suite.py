@@ -1,6 +1,7 @@
 """Run one half of the suite of `compare`, in bf16 and fp32, and count its answers. It needs the `te-cpu` extra.
 
-The tuning half also gives the limits of megatron_det/rounding/errors.py: twice the largest ratio of a harmless change.
+The tuning half also gives the limits of megatron_det/rounding/errors.py: 2.5 times the largest ratio of a harmless
+change, rounded up to a half.
 """
 
 import argparse
@@ -24,7 +25,7 @@ def main() -> None:
     largest = dict.fromkeys(LIMITS, 0.0)
     with forks.server(args.log) as server:
         for precision in suite.PRECISIONS:
-            for case in suite.HALVES[args.half]:
+            for case in (each for each in suite.HALVES[args.half] if each.runs_in(precision)):
                 verdict = server.call(suite.compare, case, precision)
                 rows = {precision: verdict} | ({"bf16 alone": verdict.coarse or verdict} if precision == "bf16" else {})
                 for row, its in rows.items():

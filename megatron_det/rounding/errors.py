@@ -9,9 +9,10 @@ import numpy as np
 
 from megatron_det.rounding.events import BACKWARD, GROUPS, WIDTH, Event, Key, Kind, Sketches, length
 
-LIMITS = {"distance": 3.0, "rows": 4.0, "norm": 6.0}
+LIMITS = {"distance": 1.5, "rows": 2.5, "norm": 3.0}
 """How many times its noise each measure may be. `scripts/rounding_suite.py` chooses them, on half of its cases."""
 FLOAT32 = 2.0**-23
+_FEW = 8
 _SUMS = 1e-11
 """What the order of float64 sums leaves between the sketches of equal tensors."""
 _UPDATE = 1e-5
@@ -103,11 +104,7 @@ def _factor(key: Key, factors: dict[int, float]) -> float:
 
 def measure(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -> Iterator[Error]:
     """For each tensor that all three have, in the order of execution. `size` is that of the perturbation."""
-    noise = {
-        key: Apart.of(a, perturbed.events[key])
-        for key, a in first.events.items()
-        if matches(a, perturbed.events.get(key))
-    }
+    noise = _noise(first, perturbed)
     shares, factors = _norm_shares(noise), loss_factors(first, second)
     for key, measured in noise.items():
         a, b = first.events[key], second.events.get(key)
@@ -119,6 +116,18 @@ def measure(first: Sketches, second: Sketches, perturbed: Sketches, size: float)
             norm = math.hypot(measured.norm, share * measured.distance, least / 2)
             floor = Apart(distance, math.hypot(measured.rows, least * 2), norm)
             yield Error(key, b.source, Apart.of(a, b, _factor(key, factors)), floor)
+
+
+def _noise(first: Sketches, perturbed: Sketches) -> dict[Key, Apart]:
+    """One draw may be small by chance, the more so the fewer elements it has. Each step is another draw."""
+    draws = collections.defaultdict[Key, list[tuple[float, ...]]](list)
+    keys = [key for key, a in first.events.items() if matches(a, perturbed.events.get(key))]
+    pooled = {key: key if key.kind == Kind.UPDATE else key._replace(step=0) for key in keys}
+    for key in keys:
+        apart = Apart.of(first.events[key], perturbed.events[key])
+        draws[pooled[key]].append((apart.distance, apart.rows, apart.norm))
+    margins = {key: 1 + _FEW / first.events[key].count for key in keys}
+    return {key: Apart(*(margins[key] * max(each) for each in zip(*draws[pooled[key]], strict=True))) for key in keys}
 
 
 def _norm_shares(noise: dict[Key, Apart]) -> dict[Kind, float]:
@@ -133,7 +142,7 @@ def _least_noise(key: Key, first: Sketches, epsilon: float, size: float) -> floa
     if key.kind in (Kind.WEIGHTS, Kind.DATA):
         return max(epsilon / 2, _SUMS)
     if key.kind != Kind.UPDATE:
-        return size / 4
+        return size if key.kind == Kind.LOGGED else size / 4
     now = first.events[key]
     leaf, _, role = key.item.partition(" ")
     earlier = first.events.get(Key(1, Kind.WEIGHTS, key.module, leaf))

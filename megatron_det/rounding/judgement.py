@@ -18,6 +18,7 @@ TOO_COARSE = 0.25
 _GROSS_DISTANCE, _GROSS_SCORE = 0.3, 1000
 _SAMPLING = 6
 """Standard deviations, for the norms of two draws of one distribution."""
+_MOST = 0.9
 _LISTED = 4
 _ACTIVATIONS = (Kind.DATA, *FORWARD, *BACKWARD)
 
@@ -40,11 +41,11 @@ def judge(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -
     found = Verdict(None, "", first.steps, notes=notes, left_out=left_out, errors=errors)
     if origin := _other_settings(first, second):
         return dataclasses.replace(found, verdict=DIFFERS, summary=origin.summary, origin=origin)
+    factors = measuring.loss_factors(first, second) if first.fact("layout") == second.fact("layout") else {}
     if beyond := [each for each in errors if each.score > 1]:
-        origin, error = _origin(beyond, errors, measuring.loss_factors(first, second))
+        origin, error = _origin(beyond, errors, factors)
         return dataclasses.replace(found, verdict=DIFFERS, summary=origin.summary, origin=origin, error=error)
-    factor = measuring.loss_factors(first, second).get(1, 1)
-    if abs(factor - 1) > 0.05 and first.fact("layout") == second.fact("layout"):
+    if abs((factor := factors.get(1, 1)) - 1) > 0.05:
         found = found.noting(f"The loss's gradient is {factor:.4g} times the first version's, and the parameters' are not.")
     return _within_rounding(found, first)
 
@@ -172,28 +173,40 @@ def _other_settings(first: Sketches, second: Sketches) -> Origin | None:
 
 
 def _origin(beyond: Sequence[Error], errors: Sequence[Error], factors: dict[int, float]) -> tuple[Origin, Error]:
+    """`factors` are those of the loss's gradient, if no change of layout explains them."""
     error = beyond[0]
-    (step, kind, _, _), apart, module = error.key, error.apart, error.source
-    phase, evidence = kind.phase, [_described(error)]
-    if error.is_a_scale_error:
-        evidence.append(f"It looks like a scale error: it is {apart.scale:.4g} times the first version's.")
-    elif error.ratios["rows"] > 1.5 * error.ratios["distance"]:
-        evidence.append("It is not a scale error. Much of it is in a few rows.")
-    elif math.isfinite(apart.distance):
-        evidence.append("It is not a scale error.")
-    peers = [each for each in errors if each.key[:2] == (step, kind)]
+    step, kind = error.key[:2]
+    last = next((each for each in errors if each.key[:2] == (step, Kind.GRADIENT)), error)  # next to the loss
+    if kind in (*BACKWARD, Kind.GRADIENT) and last.is_a_scale_error and _is_near(factors.get(step, 1), last):
+        hint = "The loss's own gradient has that factor, so look at the loss."
+        return _at(step, "", "backward", "kernel", *_evidence(last), hint), last
+    module, evidence = error.source, _evidence(error)
     if kind in (Kind.GRADIENT, Kind.UPDATE, Kind.WEIGHTS):
-        wrong, modules = ({each.source for each in its if each.key[:2] == (step, kind)} for its in (beyond, peers))
-        alike = [abs(each.apart.scale - apart.scale) < abs(apart.scale - 1) / 2 for each in peers]
-        is_common = kind == Kind.GRADIENT and np.mean(alike) > 0.9
-        if len(modules) > 1 and (is_common or len(wrong) > 0.9 * len(modules)):
+        peers = [each for each in errors if each.key[:2] == (step, kind)]
+        wrong, modules = {each.source for each in peers if each.score > 1}, {each.source for each in peers}
+        is_common = error.is_a_scale_error and np.mean([_is_near(each.apart.scale, error) for each in peers]) > _MOST
+        if len(modules) > 1 and (is_common or len(wrong) > _MOST * len(modules)):
             module = ""
-        if is_common and abs(factors.get(step, 1) - apart.scale) < abs(apart.scale - 1) / 3:
-            module, phase = "", "backward"
-            evidence.append("The loss's own gradient has that factor, so look at the loss.")
         evidence.append(f"Parameters of {len(wrong)} of {count_of(len(modules), 'module')} differ there.")
     cause = {Kind.WEIGHTS: "weights", Kind.DATA: "data", Kind.UPDATE: "optimizer"}.get(kind, "kernel")
-    return _at(step, module, phase, cause, *evidence), error
+    return _at(step, module, kind.phase, cause, *evidence), error
+
+
+def _is_near(scale: float, error: Error) -> bool:
+    return abs(scale - error.apart.scale) < abs(error.apart.scale - 1) / 2
+
+
+def _evidence(error: Error) -> list[str]:
+    what, apart, noise = "T" + describe(error.key)[1:], error.apart, error.noise
+    if apart.distance == math.inf:
+        return [f"{what} is not finite."]
+    size = f"{what} is off by {share(apart.distance)}, and its noise is {share(noise.distance)}."
+    if error.is_a_scale_error:
+        digits = max(3, 2 - math.floor(math.log10(abs(apart.scale - 1))))
+        return [size, f"It looks like a scale error: it is {apart.scale:.{digits + 1}g} times the first version's."]
+    if error.ratios["rows"] > 1.5 * error.ratios["distance"]:
+        return [size, "It is not a scale error. Much of it is in a few rows."]
+    return [size, "It is not a scale error."]
 
 
 def describe(key: Key) -> str:
@@ -205,15 +218,3 @@ def describe(key: Key) -> str:
         return f"the gradient of the {key.item} of {name}"
     what = {Kind.WEIGHTS: "the initial", Kind.GRADIENT: "the gradient of", Kind.UPDATE: "the updated"}
     return f"{what.get(key.kind, 'the logged')} {f'{key.module}.{key.item}'.lstrip('.')}"
-
-
-def _described(error: Error) -> str:
-    what = "T" + describe(error.key)[1:]
-    if error.apart.distance == math.inf:
-        return f"{what} is not finite."
-    worst = max(error.ratios, key=lambda name: error.ratios[name] / measuring.LIMITS[name])
-    how = {"distance": "It is", "rows": "In some rows it is", "norm": "Its norm is"}[worst]
-    size, noise = (share(getattr(each, worst)) for each in (error.apart, error.noise))
-    if worst == "distance" or error.ratios["distance"] > measuring.LIMITS["distance"]:
-        return f"{what} is off by {share(error.apart.distance)}, and its noise is {share(error.noise.distance)}."
-    return f"{what} differs. {how} off by {size}, and the noise of that is {noise}."

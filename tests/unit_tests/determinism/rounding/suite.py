@@ -46,6 +46,10 @@ class Case:
     def name(self):
         return f"{self.job}: {self.change}" + f" on {self.nproc} ranks" * bool(self.nproc)
 
+    def runs_in(self, precision):
+        """Transformer Engine has context parallelism only in 16 bits."""
+        return precision == "bf16" or "context-parallel" not in self.change
+
     def is_named_by(self, verdict):
         pattern = self.module.replace("LAYER", "decoder.layers.1")
         return bool(verdict.origin and re.fullmatch(pattern, verdict.origin.module))

@@ -32,7 +32,6 @@ def test_each_half_has_bugs_and_harmless_changes_on_both_models():
         ("moe: --tensor-model-parallel-size 2 --sequence-parallel on 2 ranks", "bf16"),
         ("moe: --expert-model-parallel-size 2 on 2 ranks", "fp32"),
         ("moe: --micro-batch-size 4", "fp32"),
-        ("engine: --context-parallel-size 2 on 2 ranks", "fp32"),
     ],
 )
 def test_a_harmless_change_is_rounding(compare, name, precision):
@@ -40,6 +39,12 @@ def test_a_harmless_change_is_rounding(compare, name, precision):
     assert verdict.verdict == "rounding" and verdict.smallest_seen < 1e-4, str(verdict)
     assert precision == "fp32" or verdict.coarse.verdict == "rounding"
     assert not verdict.left_out or "engine" in name or "moved" in name
+
+
+def test_a_job_that_cannot_run_in_fp32_is_judged_in_its_own_precision(compare):
+    verdict = compare("engine: --context-parallel-size 2 on 2 ranks", "bf16")
+    assert (verdict.verdict, verdict.left_out) == ("rounding", []) and 0.01 < verdict.smallest_seen < 0.1
+    assert "does not run in fp32" in str(verdict)
 
 
 @pytest.mark.parametrize(
