@@ -27,20 +27,31 @@ def main() -> None:
         for precision in suite.PRECISIONS:
             for case in (each for each in suite.HALVES[args.half] if each.runs_in(precision)):
                 verdict = server.call(suite.compare, case, precision)
-                rows = {precision: verdict} | ({"bf16 alone": verdict.coarse or verdict} if precision == "bf16" else {})
+                rows = {precision: verdict} | (
+                    {"bf16 alone": verdict.coarse or verdict} if precision == "bf16" else {}
+                )
                 for row, its in rows.items():
                     if case.module is None:
                         counts[row].update({"harmless": 1, "flagged": not its.holds(allow_rounding=True)})
                         for name in largest:
                             largest[name] = max([largest[name], *(each.ratios[name] for each in its.errors)])
                     else:
-                        counts[row].update(bugs=1, found=its.verdict == "differs", named=case.is_named_by(its))
-                is_right = verdict.holds(allow_rounding=True) if case.module is None else case.is_named_by(verdict)
-                print("right" if is_right else "WRONG", precision, case.name, "->", verdict.headline, flush=True)
+                        counts[row].update(
+                            bugs=1, found=its.verdict == "differs", named=case.is_named_by(its)
+                        )
+                is_right = (
+                    verdict.holds(allow_rounding=True) if case.module is None else case.is_named_by(verdict)
+                )
+                print(
+                    "right" if is_right else "WRONG", precision, case.name, "->", verdict.headline, flush=True
+                )
         server.call(suite.finish)
     for row, its in counts.items():
         print(f"{row}: " + ", ".join(f"{name} {int(count)}" for name, count in its.items()))
-    print("Largest ratios of harmless changes:", ", ".join(f"{name} {value:.2f}" for name, value in largest.items()))
+    print(
+        "Largest ratios of harmless changes:",
+        ", ".join(f"{name} {value:.2f}" for name, value in largest.items()),
+    )
 
 
 if __name__ == "__main__":

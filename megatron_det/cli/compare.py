@@ -40,12 +40,18 @@ Example:
 
 
 def _parser() -> argparse.ArgumentParser:
-    usage = '%(prog)s [--nproc N] [--base REV] [--with "FLAGS"] [--with-nproc N] [SCRIPT] ARGS'
+    usage = '%(prog)s [--nproc N] [--base REV] [--with "FLAGS"] [--with-nproc N] [[-m] SCRIPT] ARGS'
     parser = parser_for("compare", _DESCRIPTION, _EPILOG, usage=usage)
     add = parser.add_argument
     add_nproc(parser)
+    add("-m", action="store_true", help="SCRIPT names a module, as for `python -m`")
     add("--base", metavar="REV", help="before is this commit, and after is the working tree")
-    add("--repo", type=Path, metavar="DIR", help="the repository of --base (default: the one that holds SCRIPT)")
+    add(
+        "--repo",
+        type=Path,
+        metavar="DIR",
+        help="the repository of --base (default: the one that holds SCRIPT)",
+    )
     add("--with", dest="more", metavar='"FLAGS"', help="after has these flags too, which override ARGS")
     add("--with-nproc", type=count, metavar="N", help="after has this many ranks")
     add("--allow-rounding", action="store_true", help="a difference of rounding gives exit status 0")
@@ -69,10 +75,12 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if not (args.base or args.more or args.with_nproc):
         raise InputError('Name the change, with --base REV, --with "FLAGS" or --with-nproc N.')
     if (args.bisect or args.repo) and not args.base:
-        raise InputError(f"{'--bisect' if args.bisect else '--repo'} needs the commit to start from. Give --base REV.")
+        raise InputError(
+            f"{'--bisect' if args.bisect else '--repo'} needs the commit to start from. Give --base REV."
+        )
     if launcher.is_one_rank_of_a_job():
         raise InputError("compare starts its own ranks, on one machine. Run it alone, with --nproc.")
-    return args, [*flags, *argv[end:]]
+    return args, [*["-m"] * args.m, *flags, *argv[end:]]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -82,15 +90,19 @@ def main(argv: Sequence[str]) -> int:
         launches.Recipe.parse([*flags, *args.more], "compare")
     if args.base and not recipe.script:
         raise InputError("--base compares two versions of a script or of what it imports. Give the script.")
-    if recipe.script and not os.path.isfile(recipe.script):
-        raise InputError(f"There is no script {recipe.script}. Check the path; the script comes before its flags.")
+    if recipe.script and not (args.m or os.path.isfile(recipe.script)):
+        raise InputError(
+            f"There is no script {recipe.script}. Check the path; the script comes before its flags."
+        )
     if args.html is not None:
         outputs.check_file("--html", args.html, [recipe.script] if recipe.script else [])
     with _tidy(), launches.workspace(args.run_dir, None) as (folder, _), contextlib.closing(recipe.launcher):
         try:
             verdict, more = _Comparison(args, recipe, folder.resolve()).run()
         except launches.LaunchFailed as failure:
-            raise InputError(f"a launch failed with status {failure.status}, so nothing was compared.") from None
+            raise InputError(
+                f"a launch failed with status {failure.status}, so nothing was compared."
+            ) from None
     if args.html is not None:
         errors_page.write(verdict, args.html)
     print_json(verdict.to_json() | more) if args.json else print(verdict)
@@ -127,7 +139,9 @@ class _Comparison:
         (place,) = launches.claim(self._folder, [f"commit-{commit}"])
         self._repository.copy(commit, copy := place / self._repository.root.name)
         name = self._repository.subject(commit)
-        return dataclasses.replace(version, name=printable([name]), commit=(str(self._repository.root), str(copy)))
+        return dataclasses.replace(
+            version, name=printable([name]), commit=(str(self._repository.root), str(copy))
+        )
 
     def run(self) -> tuple[Verdict, dict[str, Any]]:
         """The verdict, and the fields that the JSON report has besides."""
@@ -139,7 +153,9 @@ class _Comparison:
         found = bisection.search(last, verdict, self._judge, allow_rounding=allowed)
         subject = self._repository.subject
         commit = commits[found.index] if found.index < len(commits) else None
-        notes = [f"The first commit that fails is {subject(commit)}" if commit else "Only the working tree fails."]
+        notes = [
+            f"The first commit that fails is {subject(commit)}" if commit else "Only the working tree fails."
+        ]
         notes += [f"Skipped {subject(commits[each])}: {why}" for each, why in sorted(found.skipped.items())]
         if found.also_possible:
             notes.append(f"So it may also be {', '.join(commits[each][:7] for each in found.also_possible)}.")

@@ -37,8 +37,12 @@ def _chart(step: int, errors: list[Error]) -> dict[str, Any]:
     for phase, group in itertools.groupby(errors, lambda each: each.key.kind.phase):
         its = list(group)
         phases.append((phase, len(points)))
-        points += [max(its[at : at + together], key=lambda each: each.score) for at in range(0, len(its), together)]
-    values = [value for each in points for value in (each.apart.distance, each.noise.distance, each.smallest_seen)]
+        points += [
+            max(its[at : at + together], key=lambda each: each.score) for at in range(0, len(its), together)
+        ]
+    values = [
+        value for each in points for value in (each.apart.distance, each.noise.distance, each.smallest_seen)
+    ]
     powers = [math.log10(value) for value in values if 0 < value < math.inf]
     low = max(math.floor(min(powers)), _LOWEST)
     high = max(math.ceil(max(powers)), low + 1)

@@ -67,7 +67,13 @@ class Calls:
     def __init__(
         self, model: Model, axes: Mapping[str, Any], log: Log, noise: Noise | None, begin: Callable[[], None]
     ) -> None:
-        self._chunks, self._axes, self._log, self._noise, self._begin = chunks_of(model), axes, log, noise, begin
+        self._chunks, self._axes, self._log, self._noise, self._begin = (
+            chunks_of(model),
+            axes,
+            log,
+            noise,
+            begin,
+        )
         stage, stages = axes.get("pp", (0, 1))
         self.stages = {m: i * stages + stage for i, chunk in enumerate(self._chunks) for m in chunk.modules()}
         self.sites = [
@@ -97,7 +103,9 @@ class Calls:
             self._add(key, site, site.name, where, tensor)
         return key, where
 
-    def _around(self, site: Site, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _around(
+        self, site: Site, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         thread, module = self._threads[site.place.shard], site.place.module
         if thread.is_muted or not module_calls.tensors_are_readable():
             return call(*args, **kwargs)
@@ -134,7 +142,9 @@ class Calls:
         given = tensors_in((args, kwargs))
         if site.is_sketched and vars(module).get("pre_process") is not False and torch.is_grad_enabled():
             # A view gets this module's part of the gradient, without that of the tensor's other users.
-            views = {id(each): each.view_as(each) for each in (*args, *kwargs.values()) if _has_a_gradient(each)}
+            views = {
+                id(each): each.view_as(each) for each in (*args, *kwargs.values()) if _has_a_gradient(each)
+            }
             args = tuple(views.get(id(each), each) for each in args)
             kwargs = {name: views.get(id(each), each) for name, each in kwargs.items()}
             for number, view in enumerate(views.values()):
@@ -164,7 +174,9 @@ class Calls:
         received = [step_points.received_by(each) for each in module.children()]
         number = self._passes[self._log.step, site]
         self._passes[self._log.step, site] += 1
-        microbatch = Microbatch(number, self._axes, next(iter(tensors_in([received, named])), None), site.place)
+        microbatch = Microbatch(
+            number, self._axes, next(iter(tensors_in([received, named])), None), site.place
+        )
         self.microbatch_size = microbatch.size
         for name, value in named.items():
             is_for_here = own.get("post_process" if name in _FOR_THE_LOSS else "pre_process") is not False
@@ -182,7 +194,9 @@ class Calls:
         """In place, so that the result keeps its type and its graph. Not what the module only passes on, or keeps."""
         assert self._noise
         others = (*given, *module.parameters(recurse=False))
-        memory = {each.untyped_storage().data_ptr() for each in others if type(each) in (Tensor, nn.Parameter)}
+        memory = {
+            each.untyped_storage().data_ptr() for each in others if type(each) in (Tensor, nn.Parameter)
+        }
         is_kept = not output.requires_grad and (torch.is_grad_enabled() or "Rotary" in type(module).__name__)
         if is_kept or 0 in output.stride() or output.untyped_storage().data_ptr() in memory:
             return

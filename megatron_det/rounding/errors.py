@@ -127,7 +127,10 @@ def _noise(first: Sketches, perturbed: Sketches) -> dict[Key, Apart]:
         apart = Apart.of(first.events[key], perturbed.events[key])
         draws[pooled[key]].append((apart.distance, apart.rows, apart.norm))
     margins = {key: 1 + _FEW / first.events[key].count for key in keys}
-    return {key: Apart(*(margins[key] * max(each) for each in zip(*draws[pooled[key]], strict=True))) for key in keys}
+    return {
+        key: Apart(*(margins[key] * max(each) for each in zip(*draws[pooled[key]], strict=True)))
+        for key in keys
+    }
 
 
 def _norm_shares(noise: dict[Key, Apart]) -> dict[Kind, float]:

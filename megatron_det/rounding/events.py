@@ -36,7 +36,17 @@ class Kind(enum.IntEnum):
         return _PHASES[self]
 
 
-_PHASES = ("weights", "data", "forward", "forward", "backward", "backward", "gradient", "optimizer", "logging")
+_PHASES = (
+    "weights",
+    "data",
+    "forward",
+    "forward",
+    "backward",
+    "backward",
+    "gradient",
+    "optimizer",
+    "logging",
+)
 FORWARD, BACKWARD = (Kind.INPUT, Kind.OUTPUT), (Kind.OUTPUT_GRADIENT, Kind.INPUT_GRADIENT)
 
 

@@ -32,7 +32,9 @@ def judge(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -
         notes.append("The ranks take the same samples in another order, so only parameters were compared.")
     is_handed_over = not first.fact("is_loaded")
     measured = [
-        each for each in measured if not (is_handed_over and _is_another_draw(each, first.events[each.key].count))
+        each
+        for each in measured
+        if not (is_handed_over and _is_another_draw(each, first.events[each.key].count))
     ]
     errors = _without_those_undone(measured)
     left_out = _left_out(first, second, errors)
@@ -46,7 +48,9 @@ def judge(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -
         origin, error = _origin(beyond, errors, factors)
         return dataclasses.replace(found, verdict=DIFFERS, summary=origin.summary, origin=origin, error=error)
     if abs((factor := factors.get(1, 1)) - 1) > 0.05:
-        found = found.noting(f"The loss's gradient is {factor:.4g} times the first version's, and the parameters' are not.")
+        found = found.noting(
+            f"The loss's gradient is {factor:.4g} times the first version's, and the parameters' are not."
+        )
     return _within_rounding(found, first)
 
 
@@ -56,13 +60,19 @@ def settle(coarse: Verdict, fine: Verdict, epsilon: float) -> Verdict:
         return coarse
     if fine.verdict == DIFFERS and coarse.verdict == ROUNDING and (error := fine.error):
         apart = error.apart
-        if epsilon / 8 < apart.distance < epsilon and apart.norm < apart.distance / 4 and apart.rows < 2 * apart.distance:
+        if (
+            epsilon / 8 < apart.distance < epsilon
+            and apart.norm < apart.distance / 4
+            and apart.rows < 2 * apart.distance
+        ):
             return coarse.noting(
                 f"In fp32, {describe(error.key)} is off by {share(apart.distance)}, as a cast to 16 bits would make it."
             )
     limit = f" In the job's own precision, the limit is {share(coarse.smallest_seen or 0)}."
     is_of_use = fine.verdict == ROUNDING and coarse.smallest_seen
-    return dataclasses.replace(fine, coarse=coarse).noting("This was settled in fp32." + limit * bool(is_of_use))
+    return dataclasses.replace(fine, coarse=coarse).noting(
+        "This was settled in fp32." + limit * bool(is_of_use)
+    )
 
 
 def _within_rounding(found: Verdict, first: Sketches) -> Verdict:
@@ -73,7 +83,9 @@ def _within_rounding(found: Verdict, first: Sketches) -> Verdict:
         return dataclasses.replace(found, summary=f"most gradients could not be compared: {why}.")
     passes = [each for each in found.errors if each.key.kind in (*FORWARD, *BACKWARD)] or gradients
     seen = max(float(np.quantile([each.smallest_seen for each in its], 0.9)) for its in (gradients, passes))
-    found = dataclasses.replace(found, smallest_seen=seen, error=max(found.errors, key=lambda each: each.score))
+    found = dataclasses.replace(
+        found, smallest_seen=seen, error=max(found.errors, key=lambda each: each.score)
+    )
     if seen > TOO_COARSE:
         return dataclasses.replace(
             found,
@@ -108,14 +120,18 @@ def _without_those_undone(errors: Sequence[Error]) -> list[Error]:
 
     def is_undone(error: Error) -> bool:
         step, kind, module, _ = error.key
-        if kind not in _ACTIVATIONS or not (error.apart.distance > _GROSS_DISTANCE or error.score > _GROSS_SCORE):
+        if kind not in _ACTIVATIONS or not (
+            error.apart.distance > _GROSS_DISTANCE or error.score > _GROSS_SCORE
+        ):
             return False
         if error.apart.distance == math.inf:
             return False
         parts = module.split(".")
         outer = (".".join(parts[:end]) for end in range(len(parts)) if module)
         result = (Kind.INPUT_GRADIENT, "input") if kind in BACKWARD else (Kind.OUTPUT, "output")
-        results = [is_beyond[key] for name in outer if (key := Key(step, result[0], name, result[1])) in is_beyond]
+        results = [
+            is_beyond[key] for name in outer if (key := Key(step, result[0], name, result[1])) in is_beyond
+        ]
         return not has_an_effect or results[-1:] == [False]
 
     return [each for each in errors if not is_undone(each)]
@@ -142,7 +158,9 @@ def _notes(first: Sketches, second: Sketches, errors: Sequence[Error]) -> Iterat
     if renamed := second.table("renamed"):
         pairs = [f"{old} as {new}" for new, old in renamed.items()]
         yield f"Parameters were matched by shape and likeness of name: {_listed(pairs)}."
-    if not first.fact("is_loaded") and any(each.key.kind == Kind.WEIGHTS and each.score > 1 for each in errors):
+    if not first.fact("is_loaded") and any(
+        each.key.kind == Kind.WEIGHTS and each.score > 1 for each in errors
+    ):
         yield "The second version draws other initial weights, and was given the first's."
 
 
@@ -156,12 +174,21 @@ def _other_settings(first: Sketches, second: Sketches) -> Origin | None:
     shapes, rates = second.table("shapes"), second.table("dropout")
     for name, shape in first.table("shapes").items():
         if shapes.get(name, shape) != shape:
-            return _at(1, name.rpartition(".")[0], "weights", "weights", f"{name} had shape {shape}, and has {shapes[name]}.")
+            return _at(
+                1,
+                name.rpartition(".")[0],
+                "weights",
+                "weights",
+                f"{name} had shape {shape}, and has {shapes[name]}.",
+            )
     for name, rate in sorted(first.table("dropout").items(), key=lambda pair: pair[0].startswith("config.")):
         if rates.get(name, rate) != rate:
             module = "" if name.startswith("config.") else name.rpartition(".")[0]
             return _at(1, module, "forward", "random", f"{name} was {rate}, and is {rates[name]}.")
-    for a, b, lacks in ((first, second, "gets no gradient any more"), (second, first, "had no gradient before")):
+    for a, b, lacks in (
+        (first, second, "gets no gradient any more"),
+        (second, first, "had no gradient before"),
+    ):
         for key in a.events:
             is_there = key.kind == Kind.GRADIENT and Key(1, Kind.WEIGHTS, key.module, key.item) in b.events
             if is_there and key not in b.events and key.step <= b.steps and a.events[key].norm:
@@ -172,7 +199,9 @@ def _other_settings(first: Sketches, second: Sketches) -> Origin | None:
     return None
 
 
-def _origin(beyond: Sequence[Error], errors: Sequence[Error], factors: dict[int, float]) -> tuple[Origin, Error]:
+def _origin(
+    beyond: Sequence[Error], errors: Sequence[Error], factors: dict[int, float]
+) -> tuple[Origin, Error]:
     """`factors` are those of the loss's gradient, if no change of layout explains them."""
     error = beyond[0]
     step, kind = error.key[:2]
@@ -184,7 +213,9 @@ def _origin(beyond: Sequence[Error], errors: Sequence[Error], factors: dict[int,
     if kind in (Kind.GRADIENT, Kind.UPDATE, Kind.WEIGHTS):
         peers = [each for each in errors if each.key[:2] == (step, kind)]
         wrong, modules = {each.source for each in peers if each.score > 1}, {each.source for each in peers}
-        is_common = error.is_a_scale_error and np.mean([_is_near(each.apart.scale, error) for each in peers]) > _MOST
+        is_common = (
+            error.is_a_scale_error and np.mean([_is_near(each.apart.scale, error) for each in peers]) > _MOST
+        )
         if len(modules) > 1 and (is_common or len(wrong) > _MOST * len(modules)):
             module = ""
         evidence.append(f"Parameters of {len(wrong)} of {count_of(len(modules), 'module')} differ there.")
@@ -203,7 +234,10 @@ def _evidence(error: Error) -> list[str]:
     size = f"{what} is off by {share(apart.distance)}, and its noise is {share(noise.distance)}."
     if error.is_a_scale_error:
         digits = max(3, 2 - math.floor(math.log10(abs(apart.scale - 1))))
-        return [size, f"It looks like a scale error: it is {apart.scale:.{digits + 1}g} times the first version's."]
+        return [
+            size,
+            f"It looks like a scale error: it is {apart.scale:.{digits + 1}g} times the first version's.",
+        ]
     if error.ratios["rows"] > 1.5 * error.ratios["distance"]:
         return [size, "It is not a scale error. Much of it is in a few rows."]
     return [size, "It is not a scale error."]

@@ -42,7 +42,9 @@ class Piece:
             axes = list(map(span, starts, sizes))
         elif (axis := _split_axis(shard, parameter)) is not None:
             own = sections_of(found.name.rpartition(".")[0], found.module, self.shape[axis])
-            axes[axis] = part_of(getattr(parameter, "partition_sizes", None) or own, found.tp_rank, found.tp_size)
+            axes[axis] = part_of(
+                getattr(parameter, "partition_sizes", None) or own, found.tp_rank, found.tp_size
+            )
             self.shape[axis] *= found.tp_size
         self.columns = numbers_in(self.shape[1:], axes[1:])
         self.is_whole = whole and not step_points.is_fully_sharded(shard)

@@ -87,7 +87,9 @@ class Probe:
         """What a trainer reports of the step that has just ended."""
         if metrics.get(_LOSS) is not None:
             loss, one = torch.as_tensor(metrics[_LOSS]).float().view(1, 1), span(0, 1)
-            self._log.add(Key(self._log.step, Kind.LOGGED, "", _LOSS), loss, one, one, source="", shape=[], numel=1)
+            self._log.add(
+                Key(self._log.step, Kind.LOGGED, "", _LOSS), loss, one, one, source="", shape=[], numel=1
+            )
             self._write()
 
     def _begin(self) -> None:

@@ -28,7 +28,12 @@ class State:
     """`first` has the shape of each of the first version's parameters, under whose names the events are kept."""
 
     def __init__(
-        self, model: Model, optimizer: Any, log: Log, stages: Mapping[nn.Module, int], first: dict[str, list[int]]
+        self,
+        model: Model,
+        optimizer: Any,
+        log: Log,
+        stages: Mapping[nn.Module, int],
+        first: dict[str, list[int]],
     ) -> None:
         self._log, self._stages, self._optimizer = log, stages, optimizer
         self._shards = owned_shards(model, optimizer)

@@ -1,4 +1,4 @@
-"""The two things that the first version hands to later launches, by global index: initial weights and routers' logits."""
+"""What the first version hands to later launches, by global index: its initial weights and its routers' logits."""
 
 import hashlib
 import os

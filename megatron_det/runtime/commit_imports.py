@@ -40,7 +40,12 @@ class _Finder:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             is_by_path = finder is importlib.machinery.PathFinder
             spec = finder.find_spec(name, folders if is_by_path or path is not None else None, target)
-            if spec and spec.has_location and spec.origin and (moved := self._moved(spec.origin)) != spec.origin:
+            if (
+                spec
+                and spec.has_location
+                and spec.origin
+                and (moved := self._moved(spec.origin)) != spec.origin
+            ):
                 spec = importlib.util.spec_from_file_location(name, moved) if os.path.exists(moved) else None
             if spec:
                 return spec

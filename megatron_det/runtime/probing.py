@@ -29,19 +29,23 @@ class Probing:
         self._steps = 0
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """What to change in a trainer's settings. Its padding of the vocabulary follows TP, and is part of the model."""
+        """What to change in a trainer's settings. It pads the vocabulary by TP, which changes the model."""
         if not self._order:
             return {}
         self._facts = {"has_a_trainer": True, "vocabulary": [str(given.get(name)) for name in _VOCABULARY]}
         first = self._order.facts_of_the_first
         padded, tp = first.get("padded_vocab_size"), given.get("tensor_model_parallel_size") or 1
-        is_same = padded and first["vocabulary"] == self._facts["vocabulary"] and first["layout"].get("tp") != tp
+        is_same = (
+            padded and first["vocabulary"] == self._facts["vocabulary"] and first["layout"].get("tp") != tp
+        )
         return {"padded_vocab_size": padded} if is_same and padded % tp == 0 else {}
 
     def start(self, model: Any, optimizer: Any, job: Job, resumed_from: int, patches: Patches) -> None:
         given = job.settings
         self._facts["padded_vocab_size"] = given.get("padded_vocab_size")
-        self._facts["is_loaded"] = bool(resumed_from or given.get("finetune") or given.get("pretrained_checkpoint"))
+        self._facts["is_loaded"] = bool(
+            resumed_from or given.get("finetune") or given.get("pretrained_checkpoint")
+        )
         self._attach(model, optimizer, patches)
 
     def step(self, metrics: Mapping[str, Any]) -> None:
@@ -53,8 +57,8 @@ class Probing:
             raise SystemExit(0)
 
     def watch(self, patches: Patches) -> None:
-        """For a program with no trainer that we know. A step is all from one forward pass after an update to the next."""
-        if not (order := self._order):
+        """For a program with no trainer that we know. Its next step begins with the forward pass after an update."""
+        if not self._order:
             return
         made: list[weakref.ref[Any]] = []
         has_begun = has_updated = False
@@ -68,10 +72,10 @@ class Probing:
             if has_updated and torch.is_grad_enabled():
                 has_updated = False
                 self.step({})
-            elif not (has_begun or self._facts) and made and torch.is_grad_enabled():
-                if has_begun := any(each.requires_grad for each in module.parameters()):
-                    optimizers = [each for reference in made if (each := reference()) is not None]
-                    self._attach(*discovery.find(optimizers), patches)
+            is_due = made and not (has_begun or self._facts) and torch.is_grad_enabled()
+            if is_due and any(each.requires_grad for each in module.parameters()):
+                has_begun = True
+                self._attach(*discovery.find([each for ref in made if (each := ref()) is not None]), patches)
 
         programs.after_construction(patches, torch.optim.Optimizer, lambda new: made.append(weakref.ref(new)))
         patches.keep(register_optimizer_step_post_hook(after_a_step))
@@ -79,10 +83,14 @@ class Probing:
 
     def _attach(self, model: Any, optimizer: Any, patches: Patches) -> None:
         if self._order and self._order.folder and model and optimizer is not None:
-            self._probe = Probe(self._order, model, optimizer, self._facts | {"uses_the_commit": self._uses_the_commit()})
+            self._probe = Probe(
+                self._order, model, optimizer, self._facts | {"uses_the_commit": self._uses_the_commit()}
+            )
             self._probe.attach(patches)
 
     def _uses_the_commit(self) -> bool:
         copy = self._request.commit and self._request.commit[1]
-        files = (vars(each).get("__file__") for each in list(sys.modules.values()) if hasattr(each, "__dict__"))
+        files = (
+            vars(each).get("__file__") for each in list(sys.modules.values()) if hasattr(each, "__dict__")
+        )
         return bool(copy) and any(str(file).startswith(f"{copy}/") for file in files)

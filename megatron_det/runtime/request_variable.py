@@ -1,4 +1,4 @@
-"""What `verify`, `compare` and `test` ask of a launch. They cannot add flags to any command, so it travels in one variable.
+"""What `verify`, `compare` and `test` ask of a launch. They cannot add flags to any command, so it is one variable.
 
 Every Python process of a launch imports this as it starts, so it imports almost nothing.
 """

@@ -10,7 +10,11 @@ from megatron_det.errors import InputError
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
     # A hook's variables would name another repository, or the user's index.
-    env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    }
     env |= {"GIT_OPTIONAL_LOCKS": "0"} | ({"GIT_INDEX_FILE": str(index)} if index else {})
     own = ["-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", "-c", "core.hooksPath=/dev/null"]
     command = ["git", "-C", str(folder), *own * bool(index), *arguments]
@@ -36,7 +40,9 @@ class Repository:
 
     def commit(self, revision: str) -> str:
         try:
-            return _git(self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
+            return _git(
+                self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
+            ).strip()
         except InputError:
             raise InputError(
                 f"{self.root} has no commit {revision!r}. Check the name, and in a shallow clone fetch it."

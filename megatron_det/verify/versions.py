@@ -40,7 +40,7 @@ class Version:
         recipe, probe = self.recipe, dataclasses.asdict(order)
         flags = ["--digest-interval", "0"] * bool(order.folder)
         if self.commit:
-            script = recipe.script and self._moved(os.path.abspath(recipe.script))
+            script = recipe.script if recipe.is_module else self._moved(os.path.abspath(recipe.script or ""))
             recipe = dataclasses.replace(recipe, script=script, flags=list(map(self._moved, recipe.flags)))
         with self._in_its_folder():
             layout = _IN_FLOAT32 if in_float32 else {}
@@ -73,7 +73,10 @@ class Baseline:
     def __init__(self, version: Version, folder: Path, steps: int) -> None:
         self._version, self._folder, self._steps = version, folder.absolute(), steps
         self._numbers = itertools.count(1)
-        self._first, self._perturbed = functools.cache(self._launch_first), functools.cache(self._launch_perturbed)
+        self._first, self._perturbed = (
+            functools.cache(self._launch_first),
+            functools.cache(self._launch_perturbed),
+        )
         self._as_it_is = functools.cache(self._launch_as_it_is)
 
     def compare(self, other: Version) -> Verdict:
@@ -95,7 +98,9 @@ class Baseline:
             judged = self._settled(other, setting, first, second)
         if verdict and judged.verdict == ROUNDING:
             judged = dataclasses.replace(judged, verdict=None, summary=verdict.summary)
-        return judged.noting(*["Dropout was off, and only its rates were compared."] * (has_dropout > setting.dropout))
+        return judged.noting(
+            *["Dropout was off, and only its rates were compared."] * (has_dropout > setting.dropout)
+        )
 
     def _as_they_are(self, other: Version, *, is_one_layout: bool) -> Verdict | None:
         """Only launches with no probe show that no bit differs. None if they differ as the probe would explain."""
@@ -124,7 +129,9 @@ class Baseline:
         try:
             first, second = self._pair(other, setting)
             if max(first.epsilon, second.epsilon) > errors.FLOAT32:
-                return coarse.noting("The job keeps its precision when asked for fp32, so there was no second look.")
+                return coarse.noting(
+                    "The job keeps its precision when asked for fp32, so there was no second look."
+                )
             if errors.are_equal(first, second):
                 return coarse.noting("In fp32 the change does nothing.")
             return judgement.settle(coarse, self._judged(setting, first, second), epsilon)
@@ -135,7 +142,9 @@ class Baseline:
         size = max(first.epsilon, second.epsilon, _FLOAT32_NOISE)
         verdict = judgement.judge(first, second, self._perturbed(setting, size), size)
         is_coarser = size > max(first.epsilon, _FLOAT32_NOISE)
-        return verdict.noting(*["The second version has a lower precision, whose noise was used."] * is_coarser)
+        return verdict.noting(
+            *["The second version has a lower precision, whose noise was used."] * is_coarser
+        )
 
     def _pair(self, other: Version, setting: _Setting) -> tuple[Sketches, Sketches]:
         folder, first = self._first(setting)

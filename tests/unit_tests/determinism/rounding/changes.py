@@ -188,7 +188,9 @@ def rotary_frequencies_in_bf16(job):
 
 
 def labels_shifted_twice(job):
-    around(job.ddp, "forward", lambda real, *args, labels, **more: real(*args, labels=labels.roll(-1, 1), **more))
+    around(
+        job.ddp, "forward", lambda real, *args, labels, **more: real(*args, labels=labels.roll(-1, 1), **more)
+    )
 
 
 def gate_and_linear_half_swapped(job):
@@ -282,7 +284,9 @@ def projections_summed_in_four_parts(job):
         return sum(map(F.linear, x.chunk(4, -1), linear.weight.chunk(4, -1))), None
 
     for layer in job.layers:
-        layer.self_attention.linear_proj.forward = functools.partial(forward, layer.self_attention.linear_proj)
+        layer.self_attention.linear_proj.forward = functools.partial(
+            forward, layer.self_attention.linear_proj
+        )
 
 
 def features_summed_in_reverse(job):
@@ -295,7 +299,9 @@ def features_summed_in_reverse(job):
 
 def norms_written_by_hand(job):
     def forward(norm, x):
-        return (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
+        return (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + norm.eps)).to(
+            x.dtype
+        ) * norm.weight
 
     for layer in job.layers:
         layer.input_layernorm.forward = functools.partial(forward, layer.input_layernorm)
@@ -321,7 +327,9 @@ def scale_moved_to_the_next_module(job):
 def norms_renamed_and_written_by_hand(job):
     norms_written_by_hand(job)
     for layer in job.layers:
-        vars(layer)["input_layernorm"] = layer._modules["attention_norm"] = layer._modules.pop("input_layernorm")
+        vars(layer)["input_layernorm"] = layer._modules["attention_norm"] = layer._modules.pop(
+            "input_layernorm"
+        )
 
 
 def adam_in_float64(job):

@@ -27,7 +27,11 @@ dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 model = nn.Sequential(
-    nn.Linear(16, args.width), nn.ReLU(inplace=True), layers.Block(args.width), nn.Dropout(args.dropout), nn.Linear(args.width, 4)
+    nn.Linear(16, args.width),
+    nn.ReLU(inplace=True),
+    layers.Block(args.width),
+    nn.Dropout(args.dropout),
+    nn.Linear(args.width, 4),
 )
 if args.fsdp:
     from torch.distributed.fsdp import fully_shard

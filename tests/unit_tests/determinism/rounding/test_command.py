@@ -62,7 +62,11 @@ class Project:
 
     def files(self):
         """Everything, git's own too."""
-        return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in self.root.rglob("*") if path.is_file()}
+        return {
+            path: (path.read_bytes(), path.stat().st_mtime_ns)
+            for path in self.root.rglob("*")
+            if path.is_file()
+        }
 
     def run(self, *words, script="train.py", folder=None, **env):
         env["TMPDIR"] = str(self.scratch)
@@ -90,13 +94,18 @@ def test_a_commit_is_identical_rounding_or_differs(project, tmp_path):
     assert 0 < report["error"] < report["smallest_seen"] < 1e-4
 
     project.edit(*BUG)
-    status, report = project.report("--base", "main", "--allow-rounding", "--html", str(page := tmp_path / "a.html"))
+    status, report = project.report(
+        "--base", "main", "--allow-rounding", "--html", str(page := tmp_path / "a.html")
+    )
     assert (status, report["verdict"]) == (1, "differs")
     assert [report["origin"][name] for name in ("step", "module", "phase")] == [1, "2.norm", "forward"]
     assert report["error"] > 100 * report["noise"]
     drawn = re.findall(r'class="series (\w+)"><circle [^>]*><title>(.*?):', page.read_text())
     first = next(index for index, (style, _) in enumerate(drawn) if style == "beyond")
-    assert [title for _, title in drawn[first - 1 : first + 1]] == ["the input of 2.norm", "the output of 2.norm"]
+    assert [title for _, title in drawn[first - 1 : first + 1]] == [
+        "the input of 2.norm",
+        "the output of 2.norm",
+    ]
 
 
 def test_a_scale_error_is_called_one(project):
@@ -114,7 +123,11 @@ def test_another_number_of_ranks_is_rounding(project, flags):
 
 @pytest.mark.parametrize(
     ("change", "module", "phase"),
-    [("--weight-decay=0.09", "", "optimizer"), ("--dropout 0.1", "3", "forward"), ("--width 24", "0", "weights")],
+    [
+        ("--weight-decay=0.09", "", "optimizer"),
+        ("--dropout 0.1", "3", "forward"),
+        ("--width 24", "0", "weights"),
+    ],
 )
 def test_other_flags_differ(project, change, module, phase):
     status, report = project.report("--with", change, "--allow-rounding")
@@ -145,12 +158,16 @@ def test_a_change_that_the_probe_would_mask_is_not_called_harmless(project):
 def test_renamed_modules_are_left_out_and_their_parameters_compared(project):
     project.edit(*ROUNDING)
     project.edit("self.up", "self.expand")
-    project.edit("        self.norm =", "        torch.rand(1)\n        self.norm =")  # other weights, and other masks
+    project.edit(
+        "        self.norm =", "        torch.rand(1)\n        self.norm ="
+    )  # other weights, and other masks
     status, report = project.report("--base", "main", "--allow-rounding", "--dropout", "0.1")
     assert (status, report["left_out"]) == (0, ["2.up", "2.expand"]), report
     assert all(part in str(report["notes"]) for part in ("2.up.weight as 2.expand.weight", "Dropout was off"))
 
-    project.edit("        self.down =", "        self.expand.bias.register_hook(lambda g: 2 * g)\n        self.down =")
+    project.edit(
+        "        self.down =", "        self.expand.bias.register_hook(lambda g: 2 * g)\n        self.down ="
+    )
     origin = project.report("--base", "main")[1]["origin"]
     assert (origin["module"], origin["phase"]) == ("2.expand", "gradient")
 
@@ -181,8 +198,15 @@ class Editable:
 sys.meta_path.append(Editable)
 import library.part"""
     for commit, place in ((None, "tree"), ([f"{tmp_path}/tree", f"{tmp_path}/copy"], "copy")):
-        env = {**os.environ, **Request(commit=commit).environment(), "PYTHONPATH": guard.python_path(os.environ)}
-        assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split() == [place] * 2
+        env = {
+            **os.environ,
+            **Request(commit=commit).environment(),
+            "PYTHONPATH": guard.python_path(os.environ),
+        }
+        assert (
+            subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split()
+            == [place] * 2
+        )
 
 
 def test_no_older_file_is_destroyed(project):
@@ -228,7 +252,9 @@ def test_an_interrupted_bisection_leaves_nothing(project, name, status):
     files = project.files()
     ended = project.run("--base", project.base, "--bisect", "--interrupt", SIGNAL=name)
     assert ended.status == status, str(ended)
-    assert project.files() == files and not [each for each in project.scratch.glob("megatron-det-*") if each.is_dir()]
+    assert project.files() == files and not [
+        each for each in project.scratch.glob("megatron-det-*") if each.is_dir()
+    ]
 
 
 @pytest.mark.parametrize(

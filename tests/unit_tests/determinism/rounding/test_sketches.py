@@ -52,9 +52,13 @@ def test_ties_are_broken_by_the_least_step_and_nothing_else_moves():
 
 
 def test_a_renamed_parameter_is_matched_in_its_own_layer_and_expert():
-    first = {f"layers.{n}.experts.local.{e}.fc{f}.weight": [8, 8] for n in (1, 10) for e in (1, 2) for f in (1, 2)}
+    first = {
+        f"layers.{n}.experts.local.{e}.fc{f}.weight": [8, 8] for n in (1, 10) for e in (1, 2) for f in (1, 2)
+    }
     own = {f"layers.10.experts.fc{f}.weight2": [8, 8] for f in (2, 1)} | {"new": [3]}
-    assert list(counterparts(own, first).values()) == [f"layers.10.experts.local.2.fc{f}.weight" for f in (2, 1)]
+    assert list(counterparts(own, first).values()) == [
+        f"layers.10.experts.local.2.fc{f}.weight" for f in (2, 1)
+    ]
 
 
 def peak_and_file(folder, layers, rows, *, is_probed=True):
@@ -67,7 +71,9 @@ def peak_and_file(folder, layers, rows, *, is_probed=True):
         model(normal(rows, 64)).sum().backward()
         optimizer.step()
     changes = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    held = torch.tensor([each.nbytes() for each in sorted(changes, key=lambda each: each.start_ns())]).cumsum(0)
+    held = torch.tensor([each.nbytes() for each in sorted(changes, key=lambda each: each.start_ns())]).cumsum(
+        0
+    )
     return int(held.max()), is_probed and events.path_of(folder, 0).stat().st_size
 
 

@@ -16,9 +16,13 @@ def compare(server):
 
 
 def test_each_half_has_bugs_and_harmless_changes_on_both_models():
-    assert len(suite.BUGS) >= 25 and len(suite.HARMLESS) >= 25 and len(CASES) == len(suite.BUGS + suite.HARMLESS)
+    assert (
+        len(suite.BUGS) >= 25 and len(suite.HARMLESS) >= 25 and len(CASES) == len(suite.BUGS + suite.HARMLESS)
+    )
     for half in suite.HALVES.values():
-        assert {(case.module is None, case.job) for case in half} >= {(a, b) for a in (0, 1) for b in ("dense", "moe")}
+        assert {(case.module is None, case.job) for case in half} >= {
+            (a, b) for a in (0, 1) for b in ("dense", "moe")
+        }
 
 
 @pytest.mark.parametrize(
@@ -26,7 +30,10 @@ def test_each_half_has_bugs_and_harmless_changes_on_both_models():
     [
         ("dense: --tensor-model-parallel-size 2 on 2 ranks", "bf16"),
         ("dense: --pipeline-model-parallel-size 2 on 2 ranks", "fp32"),
-        ("dense: --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather on 2 ranks", "fp32"),
+        (
+            "dense: --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather on 2 ranks",
+            "fp32",
+        ),
         ("dense: --transformer-impl transformer_engine", "fp32"),
         ("dense: scale_moved_to_the_next_module", "fp32"),
         ("moe: --tensor-model-parallel-size 2 --sequence-parallel on 2 ranks", "bf16"),
