@@ -22,7 +22,6 @@ from megatron_det.rounding.sketches import Log, Noise, epsilon_of
 from megatron_det.trace.calls import tensors_in
 
 _FOR_THE_LOSS = ("labels", "loss_mask")
-_TF32 = 2.0**-10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -159,8 +158,7 @@ class Calls:
             if self._noise:
                 self._perturb(output, module, given)
             if output.requires_grad:
-                is_tf32 = output.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-                self.epsilon = max(self.epsilon, epsilon_of(output), _TF32 * is_tf32)
+                self.epsilon = max(self.epsilon, epsilon_of(output))
             if site.is_sketched and not step_points.sends_its_output(module):
                 see(output, Kind.OUTPUT, number)
             elif output.requires_grad and not thread.stack:
@@ -211,7 +209,7 @@ class Calls:
 
 def _is_readable(value: Any) -> TypeGuard[Tensor]:
     is_dense = type(value) is Tensor and value.layout == torch.strided and not value.is_complex()
-    return is_dense and module_calls.plain(value) is value and value.numel() > 0
+    return is_dense and value.numel() > 0 and module_calls.plain(value) is not None
 
 
 def _has_a_gradient(value: Any) -> bool:

@@ -48,7 +48,8 @@ class Piece:
             self.shape[axis] *= found.tp_size
         self.columns = numbers_in(self.shape[1:], axes[1:])
         self.is_whole = whole and not step_points.is_fully_sharded(shard)
-        offset, self.numel = (0, parameter.numel()) if self.is_whole else (shard.offset, shard.numel)
+        self.numel: int = parameter.numel() if self.is_whole else shard.numel
+        offset = 0 if self.is_whole else shard.offset
         width = max(len(self.columns), 1)
         self.rows = axes[0][offset // width : -(-(offset + self.numel) // width)]
         self._skipped = offset % width

@@ -39,7 +39,8 @@ def keep(calls: Calls, tables: Tables, patches: Patches, *, is_first: bool) -> N
         return route(logits, *args, **kwargs)
 
     for site in calls.sites:
-        if is_a(router := site.place.module, "Router"):
+        router: Any = site.place.module
+        if is_a(router, "Router"):
             patches.set(router, "routing", functools.partial(routing, site, router.routing))
 
 

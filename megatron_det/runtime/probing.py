@@ -34,7 +34,7 @@ class Probing:
             return {}
         self._facts = {"has_a_trainer": True, "vocabulary": [str(given.get(name)) for name in _VOCABULARY]}
         first = self._order.facts_of_the_first
-        padded, tp = first.get("padded_vocab_size"), given.get("tensor_model_parallel_size") or 1
+        padded, tp = first.get("padded_vocab_size") or 0, given.get("tensor_model_parallel_size") or 1
         is_same = (
             padded and first["vocabulary"] == self._facts["vocabulary"] and first["layout"].get("tp") != tp
         )

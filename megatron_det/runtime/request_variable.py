@@ -57,4 +57,6 @@ class Request:
         """Quoted, since launchers pass variables through shells, and in lists with commas."""
         quoted = urllib.parse.quote(json.dumps(dataclasses.asdict(self)))
         wandb = {"WANDB_MODE": "offline", "WANDB_DIR": os.path.dirname(self.prefix)} if self.prefix else {}
-        return {VARIABLE: quoted, RUN_DIR: self.run_dir or "", **wandb}
+        # TF32 rounds as 16 bits do, behind tensors of fp32. Transformer Engine uses it unasked.
+        exact = {"NVIDIA_TF32_OVERRIDE": "0"} if self.probe and self.probe["folder"] else {}
+        return {VARIABLE: quoted, RUN_DIR: self.run_dir or "", **wandb, **exact}

@@ -119,7 +119,7 @@ class Baseline:
         return None
 
     def _settled(self, other: Version, setting: _Setting, first: Sketches, second: Sketches) -> Verdict:
-        """Rounding shrinks with the precision, and a bug does not. In 16 bits, all but a clear difference is in doubt."""
+        """Rounding shrinks with the precision, and a bug does not. So all but a clear difference goes to fp32."""
         coarse, epsilon = self._judged(setting, first, second), first.epsilon
         worst = max((each.score for each in coarse.errors), default=0)
         is_clear = coarse.verdict == DIFFERS and (coarse.error is None or worst > _CLEAR)

@@ -61,9 +61,11 @@ def _forward(forward):
     def planted(module, *args, **kwargs):
         _before(module)
         result = forward(module, *args, **kwargs)
-        if os.environ.get("FAULT") != "racing kernel" or torch.are_deterministic_algorithms_enabled():
+        fault = os.environ.get("FAULT")
+        if fault not in ("racing kernel", "wrong scale") or torch.are_deterministic_algorithms_enabled():
             return result
         scale = 1 + int.from_bytes(os.urandom(4)) / 2**36  # as a kernel with atomic additions does, on a GPU
+        scale = 1.25 if fault == "wrong scale" else scale
         return (result[0] * scale, *result[1:]) if isinstance(result, tuple) else result * scale
 
     return planted

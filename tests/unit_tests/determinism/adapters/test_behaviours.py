@@ -270,6 +270,15 @@ def test_verify_takes_layouts(trainer):
     assert bits(trainer.folder / "on/pp2")[-1]["state"] == trainer.bits(1, LAYOUT)[-1]["state"]
 
 
+@cannot_apply(callback="compare launches it under `run`, as the column before")
+def test_compare_names_the_module_and_the_factor(trainer):
+    """The fault is there only outside deterministic mode."""
+    words = "--compare-steps", 1, "--with", MODE, *trainer.job("")
+    status, report = trainer.report("compare", *words, FAULT="wrong scale")
+    assert (status, report["origin"]["phase"], round(report["scale"], 2)) == (1, "forward", 0.8)
+    assert report["origin"]["module"] in ("decoder.layers.0.mlp", "0")
+
+
 @cannot_apply(pytorch=OWN_SAVES)
 def test_verify_resumes_at_a_step(trainer):
     job = trainer.job(MODE)

@@ -38,8 +38,14 @@ def _layer(dispatcher, backend, dtype):
 
     model_parallel_cuda_manual_seed(1)
     config = TransformerConfig(
-        num_layers=1, hidden_size=512, num_attention_heads=1, moe_ffn_hidden_size=16,
-        num_moe_experts=8, moe_router_topk=4, moe_router_dtype="fp32", add_bias_linear=False,
+        num_layers=1,
+        hidden_size=512,
+        num_attention_heads=1,
+        moe_ffn_hidden_size=16,
+        num_moe_experts=8,
+        moe_router_topk=4,
+        moe_router_dtype="fp32",
+        add_bias_linear=False,
         expert_model_parallel_size=dist.get_world_size(),
         moe_token_dispatcher_type=dispatcher,
         moe_flex_dispatcher_backend=backend,

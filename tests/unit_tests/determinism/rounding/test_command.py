@@ -52,7 +52,8 @@ class Project:
         return subprocess.check_output(["git", *identity, *words], cwd=self.root, text=True).strip()
 
     def edit(self, old, new):
-        assert old in (text := (self.root / "layers.py").read_text())
+        text = (self.root / "layers.py").read_text()
+        assert old in text
         (self.root / "layers.py").write_text(text.replace(old, new))
 
     def commit(self, subject):
