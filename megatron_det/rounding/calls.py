@@ -22,6 +22,8 @@ from megatron_det.rounding.sketches import Log, Noise, epsilon_of
 from megatron_det.trace.calls import tensors_in
 
 _FOR_THE_LOSS = ("labels", "loss_mask")
+_QUANTISED = {"fp8": 2.0**-5, "fp4": 2.0**-3}
+"""The noise of layers that quantise. A shard has its own scale, and so rounds every element anew."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +82,11 @@ class Calls:
             for place in global_places(model)
             if not (is_wrapper(place.module) or is_a(place.module, "Identity", "IdentityOp", "Dropout"))
         ]
-        self.epsilon, self.microbatch_size = 0.0, 0
+        configs = [vars(site.place.module).get("config") for site in self.sites]
+        used = (
+            size for name, size in _QUANTISED.items() if any(getattr(each, name, None) for each in configs)
+        )
+        self.epsilon, self.microbatch_size = max(used, default=0.0), 0
         self._threads = collections.defaultdict[int | None, _Thread](_Thread)
         self._perturbed = weakref.WeakValueDictionary[int, Tensor]()
         self._passes: collections.Counter[tuple[int, Site]] = collections.Counter()

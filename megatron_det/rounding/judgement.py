@@ -18,6 +18,7 @@ TOO_COARSE = 0.25
 _GROSS_DISTANCE, _GROSS_SCORE = 0.3, 1000
 _SAMPLING = 6
 """Standard deviations, for the norms of two draws of one distribution."""
+_BFLOAT16 = 2.0**-7
 _MOST = 0.9
 _LISTED = 4
 _ACTIVATIONS = (Kind.DATA, *FORWARD, *BACKWARD)
@@ -54,14 +55,14 @@ def judge(first: Sketches, second: Sketches, perturbed: Sketches, size: float) -
     return _within_rounding(found, first)
 
 
-def settle(coarse: Verdict, fine: Verdict, epsilon: float) -> Verdict:
-    """Of the verdicts in the job's own precision, `epsilon`, and in fp32, the one that stands."""
+def settle(coarse: Verdict, fine: Verdict) -> Verdict:
+    """Of the verdicts in the job's own precision and in fp32, the one that stands."""
     if fine.verdict is None:
         return coarse
     if fine.verdict == DIFFERS and coarse.verdict == ROUNDING and (error := fine.error):
         apart = error.apart
         if (
-            epsilon / 8 < apart.distance < epsilon
+            _BFLOAT16 / 8 < apart.distance < _BFLOAT16
             and apart.norm < apart.distance / 4
             and apart.rows < 2 * apart.distance
         ):

@@ -51,7 +51,11 @@ class State:
     def _add(self, key: Key, shard: Shard, piece: Piece, values: Tensor) -> None:
         if piece.numel:
             stage = self._stages.get(shard.of.module, 0)
-            fields = {"shape": piece.shape, "numel": math.prod(piece.shape), "count": piece.numel}
+            fields: dict[str, Any] = {
+                "shape": piece.shape,
+                "numel": math.prod(piece.shape),
+                "count": piece.numel,
+            }
             fields |= {"source": shard.of.name.rpartition(".")[0], "stage": stage, "turn": self._turns[shard]}
             self._log.add(key, piece.as_matrix(values), piece.rows, piece.columns, **fields)
 

@@ -25,7 +25,7 @@ _CLEAR = 3
 """A difference of this many times the limit needs no second look."""
 _FLOAT32_NOISE = 16 * errors.FLOAT32
 """Its long sums lose that much, where 16-bit kernels add in float32."""
-_IN_FLOAT32 = {"bf16": False, "fp16": False, "fp8": None, "fp8_param_gather": False}
+_IN_FLOAT32 = {"bf16": False, "fp16": False, "fp8": None, "fp4": None, "fp8_param_gather": False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,10 +120,10 @@ class Baseline:
 
     def _settled(self, other: Version, setting: _Setting, first: Sketches, second: Sketches) -> Verdict:
         """Rounding shrinks with the precision, and a bug does not. So all but a clear difference goes to fp32."""
-        coarse, epsilon = self._judged(setting, first, second), first.epsilon
+        coarse = self._judged(setting, first, second)
         worst = max((each.score for each in coarse.errors), default=0)
         is_clear = coarse.verdict == DIFFERS and (coarse.error is None or worst > _CLEAR)
-        if is_clear or epsilon <= errors.FLOAT32 or not first.fact("has_a_trainer"):
+        if is_clear or first.epsilon <= errors.FLOAT32 or not first.fact("has_a_trainer"):
             return coarse
         setting = dataclasses.replace(setting, in_float32=True)
         try:
@@ -134,7 +134,7 @@ class Baseline:
                 )
             if errors.are_equal(first, second):
                 return coarse.noting("In fp32 the change does nothing.")
-            return judgement.settle(coarse, self._judged(setting, first, second), epsilon)
+            return judgement.settle(coarse, self._judged(setting, first, second))
         except LaunchFailed:
             return coarse.noting("The job does not run in fp32, so there was no second look.")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import suite
+from . import forks, suite
 
 pytestmark = [pytest.mark.only_in("te"), pytest.mark.needs("transformer_engine")]
 
@@ -71,3 +71,22 @@ def test_a_bug_in_bf16_is_found_at_its_module(compare, name, step, phase):
     verdict = compare(name, "bf16")
     assert CASES[name].is_named_by(verdict), str(verdict)
     assert (verdict.origin.step, verdict.origin.phase) == (step, phase)
+
+
+FP8 = "--bf16 --fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer"
+
+
+@pytest.mark.parametrize(
+    ("job", "verdict"),
+    [
+        (f"{suite.SCRIPT} {suite.DENSE} {suite.ENGINE} {FP8}", "rounding"),
+        (f"{suite.SCRIPT} --vocab-size 100", "rounding"),  # which Megatron pads by the TP size
+        ("--hidden-size 32 --seq-length 16 --hidden-dropout 0.1 --reference-layout tp=2", "identical"),
+    ],
+    ids=["fp8", "padded", "invariant"],
+)
+def test_the_command_on_another_tp_size(server, tmp_path, job, verdict):
+    small = "--num-layers 1 --global-batch-size 2 --compare-steps 1 --allow-rounding --with-nproc 2"
+    words = ["compare", *f"{job} {small}".split(), "--with", f"{suite.TP} 2"]
+    ended = server.call(forks.command, tmp_path, words, {})
+    assert ended.status == 0 and ended.out.startswith(verdict), str(ended)
