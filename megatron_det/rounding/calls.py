@@ -22,8 +22,8 @@ from megatron_det.rounding.sketches import Log, Noise, epsilon_of
 from megatron_det.trace.calls import tensors_in
 
 _FOR_THE_LOSS = ("labels", "loss_mask")
-_QUANTISED = {"fp8": 2.0**-5, "fp4": 2.0**-3}
-"""The noise of layers that quantise. A shard has its own scale, and so rounds every element anew."""
+_QUANTISED = {"fp8": 2.0**-3, "fp4": 2.0**-1}
+"""One unit in their last place. A shard has its own scale, and so rounds every element anew."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
