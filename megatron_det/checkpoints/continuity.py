@@ -45,6 +45,8 @@ class Continuity:
     def __init__(self, own_names: Collection[str] = (), *, keeps_streams: bool = True) -> None:
         self.step = 0
         """Of the checkpoint that the job goes on from."""
+        self.is_exact = False
+        """Whether `begin` has found nothing that will change the bits of the run that saved it."""
         self.data: Callable[[Job], Mapping[str, Any]] = lambda job: data_identity.of_dataset(
             None, job.settings
         )
@@ -90,7 +92,9 @@ class Continuity:
             if then.get("random_streams") and _in_place(then, job) and same_device and not job.no_load_rng:
                 random_state.from_data(_load_own(folder / _STREAMS, "--no-load-rng"))
             reasons = list(self._left_behind(then, job))
-            resume.check(folder, then, in_use, loaded=self._loaded, reasons=reasons, **entries)
+            self.is_exact = resume.check(
+                folder, then, in_use, loaded=self._loaded, reasons=reasons, **entries
+            )
         if self.step and not job.finetune and dist.get_rank() == 0:
             if job.guarantee and not self._source:
                 absent = f"the checkpoint of step {self.step} has no {metadata_file.FILE}"

@@ -1,6 +1,8 @@
 """The metadata in which a checkpoint keeps what decided its run's bits."""
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,14 @@ from megatron_det.checkpoints import save_folder
 from megatron_det.errors import InputError
 from megatron_det.files import read_text, write_atomically
 from megatron_det.guarantee import Guarantee
+from megatron_det.invariance import launches
 from megatron_det.invariance.hooks import tp_sizes
-from megatron_det.invariance.reference import ReferenceLayout
+from megatron_det.invariance.reference import CURRENT, Launch, ReferenceLayout
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.rules import fields
 from megatron_det.rules.job import Job
+from megatron_det.text import count_of
 
 FILE = "megatron_det.json"
 FORMAT_VERSION = 1
@@ -39,14 +43,20 @@ def _at_the_reference_layout(job: Job) -> dict[str, Any]:
     """The sizes whose bits the launch has, in place of those on which it runs."""
     layout = ReferenceLayout.parse(job.reference_layout or None)
     found: dict[str, Any] = {"expert_model_parallel_size": layout.ep or 1}
-    if layout.tp and layout.tp > job.tensor_model_parallel_size:
-        found |= tp_sizes.sizes_at(job.config, layout.tp, bool(job.reference_sequence_parallel))
-        if size := job.padded_vocab_size:
-            found["padded_vocab_size"] = tp_sizes.padded(size, job.make_vocab_size_divisible_by * layout.tp)
+    whole, launch = layout.sizes(Launch.of(job)), Launch.of(job)
+    if (whole.tp, whole.cp, whole.etp) != (launch.tp, launch.cp, launch.etp):
+        is_below = whole.tp > launch.tp
+        split = bool(job.reference_sequence_parallel) if is_below else job.sequence_parallel
+        etp = whole.etp if job.num_experts or is_below else job.expert_tensor_parallel_size or whole.tp
+        found |= tp_sizes.sizes_at(
+            job.config, whole.tp, split, cp=whole.cp, ep=whole.ep, expt_tp=etp, levels=layout.levels
+        )
+        if is_below and (size := job.padded_vocab_size):
+            found["padded_vocab_size"] = tp_sizes.padded(size, job.make_vocab_size_divisible_by * whole.tp)
     return found
 
 
-def write(directory: Path, job: Job, **more: Any) -> None:
+def write(directory: Path, job: Job, /, **more: Any) -> None:
     metadata = {
         "format_version": FORMAT_VERSION,
         "settings": settings(job),
@@ -84,10 +94,63 @@ def to_resume(job: Job, step: int | None = None) -> tuple[Path, dict[str, Any]] 
 
 def to_adopt(job: Job) -> dict[str, Any]:
     """A layout-invariant run goes on with its checkpoint's grid and reference layout, unless it is given others."""
-    source = to_resume(job) if job.guarantee == Guarantee.LAYOUT else None
-    then = source[1]["settings"] if source else {}
-    return {
+    then = _settings_to_resume(job)
+    found = {
         name: then[name]
         for name in OURS
         if then.get(name) is not None and getattr(job, name) in (None, "current")
     }
+    if text := found.get("reference_layout"):
+        stored, launch = ReferenceLayout.parse(text), Launch.of(job)
+        spelled_out = _spelled_out(stored, then)
+        is_unclear = launch.tp < (stored.tp or 0) and launch.etp != launch.tp
+        if is_unclear or stored.sizes(launch) != spelled_out.sizes(launch):
+            found["reference_layout"] = str(spelled_out)
+    return found
+
+
+def to_fit(job: Job) -> tuple[dict[str, Any], str]:
+    """Changes to the sizes of a job that goes on with ranks that cannot have them, and a line that says so."""
+    then = _settings_to_resume(job)
+    if not (then and job.global_batch_size and job.micro_batch_size):
+        return {}, ""
+    layout = ReferenceLayout.parse(None if job.reference_layout == CURRENT else job.reference_layout)
+    if job.reference_layout in (None, CURRENT):
+        layout = _spelled_out(ReferenceLayout.parse(then.get("reference_layout")), then)
+    if not (choice := launches.choose(job, layout)):
+        return {}, ""
+    return choice.changes(job), f"The job goes on with {count_of(job.world_size, 'rank')}, at {choice}."
+
+
+def _settings_to_resume(job: Job) -> dict[str, Any]:
+    source = to_resume(job) if job.guarantee == Guarantee.LAYOUT else None
+    return source[1]["settings"] if source else {}
+
+
+def _spelled_out(layout: ReferenceLayout, then: dict[str, Any]) -> ReferenceLayout:
+    """With the CP and expert TP sizes that the job had, which earlier versions' `current` left out."""
+    cp, etp = (
+        then.get("context_parallel_size"),
+        then.get("num_experts") and then.get("expert_tensor_parallel_size"),
+    )
+    if layout.dp and layout.tp and layout.ep and not layout.cp and isinstance(cp, int) and cp > 1:
+        levels = tuple(then.get("hierarchical_context_parallel_sizes") or ())
+        layout = dataclasses.replace(layout, cp=cp, levels=levels if len(levels) > 1 else ())
+    return dataclasses.replace(layout, etp=etp) if layout.tp and isinstance(etp, int) and etp else layout
+
+
+def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what is said twice, or says nothing about the bits of a layout-invariant run."""
+    found = dict(settings)
+    if text := found.get("reference_layout"):
+        kept = dataclasses.replace(ReferenceLayout.parse(text), cp=None, etp=None, levels=())
+        found["reference_layout"] = str(kept) or None
+    if found.get("guarantee") == Guarantee.LAYOUT.label:
+        found |= {
+            name: text.replace("|", "")
+            for name in launches.PATTERNS
+            if isinstance(text := found.get(name), str)
+        }
+        if not found.get("num_experts"):
+            found = {name: value for name, value in found.items() if not name.startswith("expert_tensor_")}
+    return found

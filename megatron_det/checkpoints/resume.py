@@ -87,16 +87,17 @@ def check(
     loaded: Mapping[str, str],
     script_settings: Mapping[str, Any] | None = None,
     reasons: Sequence[str] = (),
-) -> None:
+) -> bool:
     """Warn of all that will change the bits, or refuse a state that is not the saved one. Every rank calls it.
 
     `then` is the metadata. `job` has the values in use, and `derived` is needed on rank 0 only. `loaded` has the
     digests of what was loaded, if all was. Older metadata lacks entries, and only those that it has are compared.
+    Returns whether it found nothing.
     """
 
-    def compare() -> None:
+    def compare() -> bool:
         now = metadata_file.settings(job)
-        changed = _changed(then["settings"], now)
+        changed = _changed(*map(metadata_file.comparable, (then["settings"], now)))
         platform = fingerprint.changes(then["platform"], fingerprint.take())
         found = [*reasons, *_phrases(then, now, derived, changed & _deciding(job)), *platform]
         other = _changed(then, loaded)
@@ -119,8 +120,9 @@ def check(
         old, new = then["script_settings"], script_settings or {}
         own = [_was(name, old, new) for name in sorted(_changed(old, new))]
         warn("The script's own arguments differ from the checkpoint's, which may change the bits", own)
+        return not (found or own)
 
-    on_rank_zero(compare, f"cannot read {directory}")
+    return on_rank_zero(compare, f"cannot read {directory}")
 
 
 def warn(heading: str, phrases: Sequence[str]) -> None:

@@ -55,12 +55,14 @@ class LayoutInvariance:
                 "Layout invariance needs fixed-order groups. Pass the collection's `.deterministic`."
             )
         sizes = {axis: getattr(groups, axis).size() for axis in ("dp", "tp", "cp", "ep")}
-        launch = Launch(microbatches=num_microbatches, etp=groups.expt_tp.size(), **sizes)
+        levels = tuple(each.size() for each in getattr(groups, "hcp", None) or ())
+        launch = Launch(microbatches=num_microbatches, etp=groups.expt_tp.size(), levels=levels, **sizes)
         self._reference, self._launch = ReferenceLayout.for_launch(reference_layout, launch), launch
         determinism.enable_deterministic_mode(Guarantee.LAYOUT.as_args())
         self._groups, self._total, self._grid = groups, num_microbatches, grid
-        count = (self._reference.tp or launch.tp) // launch.tp
-        self._shards = Shards(groups, count) if count > 1 else None
+        placement = self._reference.placement(launch)
+        self._shards = None if placement.is_megatrons else Shards(groups, placement, self._reference.levels)
+        self._lockstep, self._cp = self._shards.lockstep if self._shards else None, placement.whole.cp
         self._streams = Streams(seed, self._ranks)
         self._patches = Patches()
         self._passes: Passes | None = None
@@ -81,6 +83,8 @@ class LayoutInvariance:
     def microbatches(self) -> Sequence[int]:
         """The microbatches of each global batch that this rank must load, in order."""
         dp = self._groups.dp
+        if self._lockstep:
+            return self._lockstep.loaded(self._rounds())
         if self._reference.dp in (None, dp.size()):
             return range(dp.rank(), self._total, dp.size())  # as Megatron's sampler assigns them
         return [
@@ -123,9 +127,7 @@ class LayoutInvariance:
                 stacklevel=2,
             )
         if len(model) > 1:
-            batches.check_data_parallel_size(
-                groups.dp.size(), self._total, multiple=groups.pp.size(), reference=self._reference
-            )
+            batches.check_virtual_stages(self._reference, self._launch, groups.pp.size())
         asked = Guarantee.LAYOUT.as_args()
         determinism.enable_deterministic_mode(asked, model[0].config, model[0].ddp_config, optimizer.config)
 
@@ -139,11 +141,16 @@ class LayoutInvariance:
             )
         if self._shards:
             self._shards.attach(model, self._patches)
-        self._passes = Passes(model, groups, self._reference, self._total, self._grid, self._patches)
+        self._passes = Passes(
+            model, groups, self._reference, self._total, self._grid, self._patches, self._lockstep
+        )
         self._norms, self._optimizer = Norms(model, optimizer, groups, self._patches), optimizer
         self._streams.attach(model, self._patches)
         self._patches.set(model[0], "is_layout_invariant", True)  # a Recorder looks for it
-        if not isinstance(self.microbatches, range):
+        if self._lockstep:
+            self._patches.set(model[0], "order_of_microbatches", [n for each in self._rounds() for n in each])
+            self._patches.set(model[0], "is_in_lockstep", True)
+        elif not isinstance(self.microbatches, range):
             self._patches.set(model[0], "order_of_microbatches", self.microbatches)
 
     def detach(self) -> None:
@@ -166,11 +173,14 @@ class LayoutInvariance:
                 f"This rank has {len(mine)} of the {self._total} microbatches, and the schedule was given "
                 f"{arguments['num_microbatches']}. Keep the batch size fixed, and leave num_microbatches out."
             )
+        if self._lockstep:
+            mine = self._lockstep.computed(self._rounds())
         if arguments.get("forward_only"):
             return self._forward(schedule, step, mine, self._total, arguments)
         seeding = functools.partial(self._streams.seeding, step, mine, arguments.pop("forward_step_func"))
-        reports = self._passes.run(schedule, seeding, self._shift(arguments), arguments)
-        return losses.combine(reports, mine, self._total, self._groups.dp) if reports else reports
+        with self._running(schedule, mine, arguments) as schedule:
+            reports = self._passes.run(schedule, seeding, self._shift(arguments), arguments)
+        return self._combine(reports, mine, self._total)
 
     def evaluate(self, schedule: Callable[..., Any], index: int, **arguments: Any) -> Reports:
         """Call a schedule forward only, on a batch of any size that is split as Megatron's sampler splits it.
@@ -179,7 +189,11 @@ class LayoutInvariance:
         """
         dp = self._groups.dp
         total = arguments["num_microbatches"] * dp.size()
-        mine = range(dp.rank(), total, dp.size())
+        mine: Sequence[int] = range(dp.rank(), total, dp.size())
+        if lockstep := self._lockstep:
+            rounds = lockstep.share(total, total)
+            batches = lockstep.redistributed(arguments["data_iterator"], len(mine), lockstep.loaded(rounds))
+            mine, arguments["data_iterator"] = lockstep.computed(rounds), batches
         return self._forward(schedule, -2 - index, mine, total, {**arguments, "forward_only": True})
 
     def params_norm(self) -> float:
@@ -190,12 +204,9 @@ class LayoutInvariance:
 
     def _ranks(self) -> tuple[int, int]:
         """For `Streams`, as the shard that is running would have them at the reference layout."""
-        count, index = (self._shards.count, self._shards.current) if self._shards else (1, 0)
-        groups = self._groups
-        expert_rank = groups.expt_tp.rank() + groups.expt_tp.size() * (
-            groups.ep.rank() if self._reference.ep else 0
-        )
-        return groups.tp.rank() * count + index, expert_rank * count + index
+        group = self._shards.group if self._shards else functools.partial(getattr, self._groups)
+        experts, ep_rank = group("expt_tp"), group("ep").rank() if self._reference.ep else 0
+        return group("tp").rank(), experts.rank() + experts.size() * ep_rank
 
     def _forward(
         self,
@@ -206,14 +217,31 @@ class LayoutInvariance:
         arguments: dict[str, Any],
     ) -> Reports:
         with (
+            self._running(schedule, mine, arguments) as schedule,
             self._streams.seeding(step, mine, arguments["forward_step_func"]) as forward,
             Patches() as patches,
         ):
-            schedules.hook(total * self._groups.cp.size(), contextlib.nullcontext, patches)
+            schedules.hook(total * self._cp, contextlib.nullcontext, patches)
             reports = schedule(**{**arguments, "forward_step_func": forward})
-        if not reports or arguments.get("collect_non_loss_data"):
-            return reports
-        return losses.combine(reports, mine, total, self._groups.dp)
+        return reports if arguments.get("collect_non_loss_data") else self._combine(reports, mine, total)
+
+    def _rounds(self) -> list[range]:
+        assert self._lockstep
+        return self._lockstep.share(self._total, self._reference.dp or self._total)
+
+    def _running(
+        self, schedule: Callable[..., Any], mine: Sequence[int], arguments: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        if not self._lockstep:
+            return contextlib.nullcontext(schedule)
+        arguments["num_microbatches"] = len(mine) // len(self._lockstep.cp_ranks)
+        model = arguments["model"]
+        return self._lockstep.running(model if isinstance(model, list) else [model], schedule)
+
+    def _combine(self, reports: Reports, mine: Sequence[int], total: int) -> Reports:
+        if reports and self._lockstep:
+            return losses.combine(reports, mine, total, self._groups.dp_cp, self._lockstep.cp_ranks, self._cp)
+        return losses.combine(reports, mine, total, self._groups.dp) if reports else reports
 
     def _shift(self, arguments: dict[str, Any]) -> int:
         """The power of two by which this step's gradients exceed their final size, until Megatron scales them."""

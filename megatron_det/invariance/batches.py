@@ -1,7 +1,7 @@
 """Which settings a layout-invariant run can have. Nothing here imports torch."""
 
 from megatron_det.errors import DeterminismError
-from megatron_det.invariance.reference import ReferenceLayout
+from megatron_det.invariance.reference import Launch, ReferenceLayout
 
 DEFAULT_GRID = 48
 _LISTED = 40
@@ -12,6 +12,19 @@ def check_grid(grid: int) -> None:
         raise DeterminismError(
             f"--gradient-grid is {grid}. Give an exponent from -60 to 120; the default is {DEFAULT_GRID}."
         )
+
+
+def check_virtual_stages(reference: ReferenceLayout, launch: Launch, stages: int) -> None:
+    """Each call of the interleaved schedule needs a multiple of `stages` microbatches."""
+    placement, total = reference.placement(launch), launch.microbatches
+    if not placement.is_in_lockstep:
+        return check_data_parallel_size(launch.dp, total, multiple=stages, reference=reference)
+    for slot in range(0, launch.cp * launch.dp, placement.team):
+        if (rounds := sum(map(len, placement.share(slot, total, placement.whole.dp)))) % stages:
+            raise DeterminismError(
+                f"Virtual stages need a multiple of {stages} microbatches on every rank, and at these sizes some "
+                f"have {rounds}. Use fewer data-parallel ranks, or no virtual stages."
+            )
 
 
 def check_data_parallel_size(

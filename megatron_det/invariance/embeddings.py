@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
+from megatron_det.invariance import twins
 from megatron_det.invariance.hooks import ddp, language_models
 
 Add = Callable[[Any, torch.Tensor], None]
@@ -22,14 +23,16 @@ class TiedEmbedding:
     """
 
     def __init__(
-        self, chunk: Any, root: Any, weight: Any, group: Any, patches: Patches, *, apart: bool
+        self, chunk: Any, roots: Sequence[Any], weight: Any, group: Any, patches: Patches, *, apart: bool
     ) -> None:
+        """`roots` are the models that run with this weight."""
         self.chunk, self.weight, self._group, self._apart = chunk, weight, group, apart
         self._waiting: list[torch.Tensor] = []
-        self._second = None
-        if root.pre_process and root.post_process:
-            self._second = language_models.split_tied_weight(root, weight, patches)
-        language_models.keep_every_term(root, weight, patches)
+        self._firsts, self._seconds = [weight.main_grad, *twins.other_gradients(weight)], []
+        if roots[0].pre_process and roots[0].post_process:
+            running = roots[: len(self._firsts)]
+            self._seconds = [language_models.split_tied_weight(root, weight, patches) for root in running]
+        language_models.keep_every_term(roots[0], weight, patches)
 
     @classmethod
     def find(
@@ -44,25 +47,30 @@ class TiedEmbedding:
                 "in another order. Put `m` and `L` in one stage of --pipeline-model-parallel-layout."
             )
         ddp.replace_in_finalize(model, "_allreduce_word_embedding_grads", lambda *_, **__: None, patches)
+        users: dict[Any, tuple[Any, list[Any]]] = {}
+        for chunk, root in roots:
+            if (weight := language_models.tied_weight(root)) is not None:
+                users.setdefault(weight, (chunk, []))[1].append(root)
         return [
-            cls(chunk, root, weight, groups.embd, patches, apart=apart)
-            for chunk, root in roots
-            if (weight := language_models.tied_weight(root)) is not None
+            cls(chunk, its, weight, groups.embd, patches, apart=apart)
+            for weight, (chunk, its) in users.items()
         ]
 
     def begin(self) -> None:
         self._waiting.clear()
-        if self._second is not None:
-            self._second.zero_()
+        for second in self._seconds:
+            second.zero_()
 
     def end_virtual_rank(self, add: Add) -> None:
         """What this leaves in `main_grad` goes onto the grid with the rest of the bucket."""
-        if self._second is not None:
-            add(self.weight, self._second) if self._apart else self.weight.main_grad.add_(self._second)
-            self._second.zero_()
+        if self._seconds:
+            for first, second in zip(self._firsts, self._seconds, strict=True):
+                add(self.weight, second) if self._apart else first.add_(second)
+                second.zero_()
         elif not self._apart:  # Waiting here for the other stage would stall the schedule for good.
-            self._waiting.append(self.weight.main_grad.clone())
-            self.weight.main_grad.zero_()
+            for first in self._firsts:
+                self._waiting.append(first.clone())
+                first.zero_()
 
     def exchange(self, add: Add) -> None:
         """Between two schedules, on both stages."""
@@ -72,12 +80,14 @@ class TiedEmbedding:
 
     def end_step(self, add: Add, total: torch.Tensor | None) -> None:
         """For the last virtual rank, before the reduction. `total` is the weight's integers, if there are any."""
-        if self._second is not None:
+        if self._seconds:
             self.end_virtual_rank(add)
         elif self._apart:
-            add(self.weight, self.weight.main_grad)
-            self.weight.main_grad.zero_()
+            for first in self._firsts:
+                add(self.weight, first)
+                first.zero_()
             dist.all_reduce(total, group=self._group)
         else:
             self.exchange(add)
-            dist.all_reduce(self.weight.main_grad, group=self._group)
+            for first in self._firsts:
+                dist.all_reduce(first, group=self._group)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron_det.collectives import is_fixed_order, sums
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, DeterminismWarning
-from megatron_det.invariance import grid
+from megatron_det.invariance import grid, twins
 from megatron_det.invariance.embeddings import TiedEmbedding
 from megatron_det.invariance.hooks import ddp
 from megatron_det.invariance.reference import ReferenceLayout
@@ -40,6 +40,8 @@ class Gradients:
         microbatches: int,
         exponent: int,
         patches: Patches,
+        *,
+        in_lockstep: bool = False,
     ) -> None:
         self._groups, self._exponent, self._shift, self._warned = groups, exponent, 0, False
         self._ends = set(itertools.accumulate(map(len, share[:-1])))
@@ -48,8 +50,9 @@ class Gradients:
         by_microbatch = reference.dp is not None and reference.ep is None
         self._experts = {chunk: _experts(chunk) if by_microbatch else [] for chunk in model}
         has_experts = by_microbatch and bool(model[0].config.num_moe_experts)
-        self._terms = (microbatches if has_experts else reference.dp or microbatches) * groups.cp.size()
-        self._as_integers = (
+        cp = reference.cp or groups.cp.size()
+        self._terms = (microbatches if has_experts else reference.dp or microbatches) * cp
+        self._as_integers = in_lockstep or (
             reference.dp != groups.dp.size() or has_experts or ddp.reduces_in_two_stages(model[0])
         )
         if not is_fixed_order(model[0].intra_dp_cp_group):
@@ -97,6 +100,8 @@ class Gradients:
         self._reset()
         for tied in self._tied:
             tied.begin()
+        for other in itertools.chain(*map(twins.other_gradients, self._totals)):
+            other.zero_()
         for bucket in self._all:
             if bucket.integers is not None:
                 bucket.integers.zero_()
@@ -123,6 +128,7 @@ class Gradients:
                 self._move(group)
         elif self._passes[chunk] < self._count:
             self.move(self._experts[chunk])
+            self._move_the_twins(self._experts[chunk])
         self._writes[chunk] = ddp.writes(chunk)
 
     def move(self, parameters: Iterable[Any]) -> None:
@@ -131,6 +137,12 @@ class Gradients:
             if parameter.requires_grad:
                 self._add(parameter, parameter.main_grad)
                 parameter.main_grad.zero_()
+
+    def _move_the_twins(self, parameters: Iterable[Any]) -> None:
+        for parameter in parameters:
+            for other in twins.other_gradients(parameter):
+                self._add(parameter, other)
+                other.zero_()
 
     def between_schedules(self) -> None:
         for tied in self._tied:
@@ -148,6 +160,7 @@ class Gradients:
             if bucket.integers is not None:
                 fixed_point.accumulate(bucket.integers, bucket.floats, self._grid.exponent, self._peak)
                 bucket.floats.zero_()
+                self._move_the_twins(bucket.totals)
 
     def _complete(self, group: Any) -> None:
         """Add the last virtual rank, once. DDP may ask to start a reduction that is under way."""

@@ -34,10 +34,16 @@ def settle(job: Job, given: Job) -> dict[str, object]:
         return {"gradient_grid": grid}
     launch, size = reference.Launch.of(job), job.data_parallel_size
     layout = reference.ReferenceLayout.for_launch(job.reference_layout, launch)
-    layout.check_model(job.config, launch, etp_is_fixed=bool(given.expert_tensor_parallel_size))
+    is_given = given.reference_layout not in (None, reference.CURRENT)  # a checkpoint's says all
+    layout.check_model(job.config, launch, etp_is_fixed=is_given and bool(given.expert_tensor_parallel_size))
     if job.virtual_pipeline_model_parallel_size:
-        stages = job.pipeline_model_parallel_size
-        batches.check_data_parallel_size(size, job.microbatches, multiple=stages, reference=layout)
+        batches.check_virtual_stages(layout, launch, job.pipeline_model_parallel_size)
+    placement = layout.placement(launch)
+    if placement.is_in_lockstep and size * launch.cp > 1 and job.iterations_to_skip:
+        raise DeterminismError(
+            "--iterations-to-skip skips the same number of microbatches on each rank, and here they read others than "
+            "their own. Run at the reference layout's CP and EP sizes, or with DP=1 and CP=1."
+        )
     if (layout.dp or size) % size and job.iterations_to_skip:
         raise DeterminismError(
             "--iterations-to-skip skips the same number of microbatches on each rank, and here they have unequal "

@@ -35,6 +35,7 @@ class Logs:
     ) -> None:
         self._groups, self._microbatches = groups, microbatches
         self._tp, self._dp = reference.tp or groups.tp.size(), reference.dp or microbatches
+        self._cp = reference.cp or groups.cp.size()
         self._terms: dict[str, list[Tensor]] | None = None
         self._sums: dict[str, Tensor] = {}
         self._steps, self._logged_at = 0, collections.Counter[str]()
@@ -82,7 +83,7 @@ class Logs:
     def _divisor(self, name: str, steps: int) -> float:
         microbatches = steps * self._microbatches
         if name in _MEANS_OVER_RANKS:
-            return microbatches * self._tp * self._groups.cp.size()
+            return microbatches * self._tp * self._cp
         if name.startswith("mtp "):  # a sum or a count, which each tensor-parallel rank has in full
             return self._tp
         # Each rank's load-balancing loss is a share: of its microbatch's, or of all data-parallel ranks'.

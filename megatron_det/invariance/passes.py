@@ -12,6 +12,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.invariance import experts
 from megatron_det.invariance.gradients import Gradients
 from megatron_det.invariance.hooks import language_models, routers, schedules
+from megatron_det.invariance.lockstep import Lockstep
 from megatron_det.invariance.logs import Logs
 from megatron_det.invariance.reference import ReferenceLayout
 from megatron_det.invariance.routers import GlobalLoss
@@ -31,11 +32,17 @@ class Passes:
         microbatches: int,
         exponent: int,
         patches: Patches,
+        lockstep: Lockstep | None = None,
     ) -> None:
         self._model, self.config = model, schedules.config_of(model)
-        self._divisor = microbatches * groups.cp.size()
-        share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
-        self._gradients = Gradients(model, groups, reference, share, microbatches, exponent, patches)
+        self._divisor = microbatches * (reference.cp or groups.cp.size())
+        if lockstep:
+            share = lockstep.share(microbatches, reference.dp or microbatches)
+        else:
+            share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
+        self._gradients = Gradients(
+            model, groups, reference, share, microbatches, exponent, patches, in_lockstep=bool(lockstep)
+        )
         self._calls = [sum(map(len, share))]
         if reference.dp and groups.pp.size() > 1 and _is_tied(model):
             multiple = self.config.microbatch_group_size_per_vp_stage or groups.pp.size()
@@ -51,12 +58,10 @@ class Passes:
             routers.count_in_integers(router, patches)
         self._global_loss = None
         is_megatrons = reference.dp == groups.dp.size() and not microbatches % groups.dp.size()
-        if "global_aux_loss" in self.config.moe_router_load_balancing_type and not is_megatrons:
+        if "global_aux_loss" in self.config.moe_router_load_balancing_type and (lockstep or not is_megatrons):
             positions = [position for each in share for position in range(len(each))]
             length = math.ceil(microbatches / (reference.dp or microbatches))
-            self._global_loss = GlobalLoss(
-                list(filter(routers.has_global_loss, found)), positions, length, groups.dp
-            )
+            self._global_loss = GlobalLoss(routers.with_global_loss(model), positions, length, groups.dp_cp)
 
     def run(
         self, schedule: Callable[..., Any], seeding: Seeding, shift: int, arguments: dict[str, Any]

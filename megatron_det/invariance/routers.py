@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,11 @@ class GlobalLoss:
     batch collects them. `positions` has the j of each of this rank's microbatches, and `length` is the most.
     """
 
-    def __init__(self, found: Sequence[Any], positions: Sequence[int], length: int, group: Any) -> None:
-        self._routers, self._positions, self._length, self._group = found, positions, length, group
+    def __init__(
+        self, layers: Sequence[Sequence[Any]], positions: Sequence[int], length: int, group: Any
+    ) -> None:
+        """`layers` has each layer's routers on this rank, and `group` is that of the DP and CP ranks."""
+        self._layers, self._positions, self._length, self._group = layers, positions, length, group
 
     def collect(self, run_the_batch: Callable[[], object], patches: Patches) -> None:
         """Make the first pass. Until `patches` are undone, the routers then use the totals."""
@@ -35,20 +38,30 @@ class GlobalLoss:
         with Patches() as first_pass:
             module_calls.unwatched(first_pass)
             routers.replace_global_counts(
-                {each: functools.partial(keep, each) for each in self._routers}, first_pass
+                {each: functools.partial(keep, each) for layer in self._layers for each in layer}, first_pass
             )
             run_the_batch()
-        routers.replace_global_counts(
-            {each: self._totals(each, seen[each]) for each in self._routers if seen[each]}, patches
-        )
+        totals: dict[Any, routers.Counts] = {}
+        for layer in ([each for each in layer if seen[each]] for layer in self._layers):
+            if layer:
+                rows, table = self._table(layer, seen)
+                totals |= {each: self._totals(each, rows, table) for each in layer}
+        routers.replace_global_counts(totals, patches)
 
-    def _totals(self, router: Any, seen: list[Tensor]) -> routers.Counts:
-        calls = len(seen) // len(self._positions)  # MTP may use one layer several times in a microbatch
+    def _table(self, layer: Sequence[Any], seen: Mapping[Any, list[Tensor]]) -> tuple[list[int], Tensor]:
+        """The row of each of a router's calls, and the rows' totals. A count covers the TP and CP ranks already."""
+        first = seen[layer[0]]
+        calls = len(first) // len(self._positions)  # MTP may use one layer several times in a microbatch
         rows = [position * calls + call for position in self._positions for call in range(calls)]
-        table = seen[0].new_zeros(self._length * calls, len(seen[0]))
-        for row, counts in zip(rows, seen, strict=True):
-            table[row] += counts
+        table = first[0].new_zeros(self._length * calls, len(first[0]))
+        for router in layer:
+            if router.tp_cp_group.rank() == layer[0].tp_group.rank():
+                for row, counts in zip(rows, seen[router], strict=True):
+                    table[row] += counts
         dist.all_reduce(table, group=self._group)
+        return rows, table
+
+    def _totals(self, router: Any, rows: Sequence[int], table: Tensor) -> routers.Counts:
         earlier = [torch.zeros_like(router.global_tokens_per_expert)]
         for counts in table:
             earlier.append(earlier[-1].clone().add_(counts[:-1]))  # rounded as the router would

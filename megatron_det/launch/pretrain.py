@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from megatron_det.checkpoints import save_folder
+from megatron_det.checkpoints import metadata_file, save_folder
 from megatron_det.launch import launcher
 from megatron_det.rules.job import Job
 from megatron_det.runtime import interruption, outputs, setup
@@ -15,7 +15,11 @@ from megatron_det.trainer import arguments
 def pretrain(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     vars(args).update(Request.current().layout)  # as each rank will
-    setup.prepare_environment(RunSettings.of(args), arguments.complete(args, launcher.world_size(args.nproc)))
+    ranks = launcher.world_size(args.nproc)
+    job = Job.of(vars(args) | {"world_size": ranks})
+    job = job.changed(metadata_file.to_fit(job)[0])
+    settled = argparse.Namespace(**vars(job.config) | metadata_file.to_adopt(job))
+    setup.prepare_environment(RunSettings.of(args), arguments.complete(settled, ranks))
     interruption.apply(args)
     outputs.redirect(args)
     save_folder.to_load(Job.of(vars(args)))

@@ -54,7 +54,7 @@ class Place:
     unnumbered_experts: Sequence[int] = ()
     """The global numbers of the local experts below, unless `path` already names one."""
     shard: int | None = None
-    """The tensor-parallel rank that it stands for, if this rank stands for several."""
+    """The rank that it stands for, if this rank stands for several: by TP, and in lockstep then by CP and DP."""
 
 
 def global_modules(model: Model) -> list[tuple[str, nn.Module]]:
@@ -85,7 +85,9 @@ def global_places(model: Model) -> list[Place]:
     places = [place for chunk in chunks for place in _walk(Place(chunk), seen)]
     first = next((place.shard for place in places if place.shard is not None), None)
     found = (
-        _parameters([place for place in places if place.shard in (None, first)]) if len(chunks) > 1 else []
+        _parameters([each for each in places if each.shard in (None, first) and not each.is_expert])
+        if len(chunks) > 1
+        else []
     )
     names = [each.name for each in found if not each.is_copy]
     if len(set(names)) == len(names):
@@ -117,7 +119,7 @@ def _walk(place: Place, seen: set[nn.Module]) -> Iterator[Place]:
         if name in _WRAPPED or (name == "module" and is_wrapper(module)):
             changes["path"] = place.path
         elif is_a(module, SHARDS):
-            changes.update(path=place.path, shard=vars(child)["pg_collection"].tp.rank())
+            changes.update(path=place.path, shard=own["reference_ranks"][int(name)])
         elif name == "experts" and "local_expert_indices" in own:
             changes.update(is_expert=True, unnumbered_experts=own["local_expert_indices"])
         elif numbers:

@@ -42,6 +42,8 @@ def place_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
     ]
     if order := vars(chunks[0]).get("order_of_microbatches"):  # a replay of a reference layout has its own
         place["microbatches"] = order
+    if vars(chunks[0]).get("is_in_lockstep"):  # its shards have CP and DP ranks of their own
+        place["lockstep"] = True
     return place
 
 

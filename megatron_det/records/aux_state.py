@@ -30,17 +30,19 @@ class AuxDigest:
     """Each rank reads all that it holds, which is little, and replicas find each other in `combine`."""
 
     def __init__(self, model: Model, optimizer: Any, shards: list[Shard], scaler: Any = None) -> None:
-        places = global_places(model)
+        # A twin repeats another module of this rank, for a CP or EP rank that the launch lacks.
+        places = [place for place in global_places(model) if "is_twin" not in vars(place.module)]
         parts = {
             kind: max(p.tp_rank for p in places if p.is_expert == kind)
             for kind in {p.is_expert for p in places}
         }
+        size = max(place.tp_size for place in places if not place.is_expert)
         # Modules around the layers recur in every pipeline chunk, each time beside other layers.
         is_staged = any(is_a(place.module, "MegatronModule") for place in places)
 
         def family(place: Place) -> Family:
             recurs = is_staged and "layers" not in place.path[:-1]
-            part = parts[place.is_expert] if place.shard is None else place.shard
+            part = parts[place.is_expert] if place.shard is None else place.shard % size
             return place.module if recurs else place.is_expert, part
 
         self._modules = [(place.module._buffers, place, family(place)) for place in places]

@@ -77,6 +77,11 @@ def configure(
     settings = source.read()
     ours = asked_for(flags, settings, defaults)
     given = Job.of({"world_size": int(os.environ.get("WORLD_SIZE", "1"))} | settings | ours)
+    if not asked.layout and (fitted := metadata_file.to_fit(given))[0]:
+        source.write(fitted[0])
+        given = given.changed(fitted[0])
+        if os.environ.get("RANK", "0") == "0":
+            print(fitted[1], file=sys.stderr, flush=True)
     if settings.get("transformer_impl") == "transformer_engine":
         stack.refuse_a_hidden_engine()
     if given.guarantee:  # before validation derives values that the user never set

@@ -10,7 +10,7 @@ from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
-from megatron_det.invariance.reference import ReferenceLayout
+from megatron_det.invariance.reference import Launch, ReferenceLayout
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.rules.job import Job
 
@@ -27,9 +27,9 @@ def prepare(job: Job, groups: Any, patches: Patches) -> dict[str, int]:
     is_invariant, gpu = job.guarantee == Guarantee.LAYOUT, stack.gpu_in_use()
     layout = ReferenceLayout.parse(job.reference_layout if is_invariant else None)
     group = (groups or ProcessGroupCollection.use_mpu_process_groups()).tp_ep
-    size = group.size() * ((layout.tp or 0) // job.tensor_model_parallel_size or 1)
-    size *= (layout.ep or 0) // job.expert_model_parallel_size or 1
-    has_kernels, kept = gpu and size == group.size(), {}
+    placement = layout.placement(Launch.of(job))
+    size = group.size() * placement.whole.expert_shards // placement.launch.expert_shards
+    has_kernels, kept = gpu and placement.is_megatrons, {}
     if job.settings.get("moe_flex_dispatcher_backend") == "hybridep":
         here = _domain(size, group if has_kernels else None)
         source = metadata_file.to_resume(job) if is_invariant else None

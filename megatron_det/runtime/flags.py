@@ -68,7 +68,13 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
         type=parsed_by(reference.normalise),
         metavar="LAYOUT",
         help="--layout-invariant, with the arithmetic of this layout, where it costs almost nothing: "
-        "`current`, or as in dp=8,ep=2 (default: the checkpoint's)",
+        "`current`, or as in dp=8,cp=2,ep=2 (default: the checkpoint's)",
+    )
+    parser.add_argument(
+        "--job-dir",
+        metavar="DIR",
+        help="stop at a step that differs from this run record; `none` checks nothing "
+        "(default: the --run-dir of the checkpoint's job, if that had another number of ranks)",
     )
     parser.add_argument(
         "--gradient-grid",

@@ -21,7 +21,7 @@ from megatron_det.errors import DeterminismError
 from megatron_det.guarantee import Guarantee
 from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.invariance.dynamic import DynamicInvariance
-from megatron_det.invariance.hooks import samplers, schedules
+from megatron_det.invariance.hooks import datasets, samplers, schedules
 from megatron_det.model_state import main_weights, side_effects
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.records.microbatches import Microbatches
@@ -31,6 +31,7 @@ from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
 from megatron_det.runtime.probing import Probing
 from megatron_det.runtime.program import Program
+from megatron_det.runtime.replays import Replay
 from megatron_det.runtime.settings import RunSettings
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Run:
         if known := self._configured:
             self._continuity = Continuity(known.own_names, keeps_streams=not known.source.seeds_each_step)
         self.invariance: LayoutInvariance | None = None
+        self._replay: Replay | None = None
         self.recording: setup.Recording | None = None
         self._state = State(())
         self._has_its_data = False
@@ -102,11 +104,15 @@ class Run:
         assert self._configured
         if found := dispatchers.prepare(job, groups, self._patches):
             self._configured = dataclasses.replace(self._configured, ours={**self._configured.ours, **found})
+        if job.guarantee == Guarantee.LAYOUT or job.settings.get("job_dir"):
+            self._replay = Replay(job)
         if job.guarantee < Guarantee.LAYOUT:
             yield
             return
-        assert job.gradient_grid is not None
+        assert self._replay and job.gradient_grid is not None
+        self._replay.announce()
         sharded.load_any_optimizer(self._patches)
+        datasets.pad_as_the_reference(job, self._patches)
         self.invariance = LayoutInvariance(
             groups or ProcessGroupCollection.use_mpu_process_groups(),
             seed=job.seed,
@@ -195,6 +201,8 @@ class Run:
             self.program.stand_down()
         if not (self.settings.run_dir or self.settings.check_replicas):  # or the recorder does
             Claim(state.model, state.optimizer).check_everything(state.optimizer)
+        if self._replay:
+            self._replay.find_the_record(self._continuity.step, is_exact=self._continuity.is_exact)
         trackers.listen(self._auxiliary, self._patches)
         options = {"groups": groups, "arguments": job.settings, "resumed_from": self._continuity.step}
         recording = setup.Recording(self.settings, state.model, state.optimizer, self.seen, **options)
@@ -243,7 +251,9 @@ class Run:
         """After the trainer has logged the step. The auxiliary losses are those that the last rank logged."""
         if self.recording is not None:
             is_last = dist.get_rank() == dist.get_world_size() - 1
-            self.recording.step(step, {**metrics, **(self._auxiliary if is_last else {})})
+            line = self.recording.step(step, {**metrics, **(self._auxiliary if is_last else {})})
+            if self._replay:
+                self._replay.step(step, line, self._state)
         self._auxiliary.clear()
         self.probing.step(metrics)
 
@@ -289,7 +299,8 @@ class Run:
         def seal(folder: Path | None = None, entries: Mapping[str, Any] | None = None) -> None:
             adam_state.forget_if_unused(state.optimizer)
             if folder or job.guarantee:
-                self._continuity.seal(job, state, step, folder, entries or {})
+                more = {"job": self._replay.entry(state)} if self._replay and self.invariance else {}
+                self._continuity.seal(job, state, step, folder, {**more, **(entries or {})})
             sealed.append(True)
 
         claim = functools.partial(self._claims.saving, non_persistent=bool(where.get("non_persistent")))

@@ -71,10 +71,10 @@ class Recording(contextlib.ExitStack):
         if self.recorder:
             self.callback(setattr, self.recorder._exchange, "is_left", True)
 
-    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def step(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the step's line, if there is one."""
         self._audit.close()
-        if self.recorder:
-            self.recorder.step(step, metrics)
+        return self.recorder.step(step, metrics) if self.recorder else {}
 
     def evaluation(self, step: int, metrics: Mapping[str, Any], name: str = "validation") -> None:
         if self.recorder:

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_det.checkpoints import metadata_file
 from megatron_det.guarantee import Guarantee
-from megatron_det.invariance.reference import CURRENT, ReferenceLayout, normalise
+from megatron_det.invariance.reference import CURRENT, Launch, ReferenceLayout, normalise
 from megatron_det.rules import features
 from megatron_det.rules.job import Job
 
@@ -66,7 +66,7 @@ def _is_its_reference(job: Job) -> bool:
     layout, tp, cp = ReferenceLayout.parse(text), job.tensor_model_parallel_size, job.context_parallel_size
     return (
         layout.dp == job.world_size // (tp * cp * job.pipeline_model_parallel_size)
-        and layout.tp in (None, tp)
+        and layout.placement(Launch.of(job)).is_megatrons
         and (layout.ep == job.expert_model_parallel_size or not job.num_experts)
     )
 

@@ -68,7 +68,8 @@ class Side:
 
     def global_microbatch(self, index: int) -> int | None:
         file, local = self.files[self.file_number(index)], self.microbatch[index : index + 1]
-        return None if local[0] < 0 else int(file.global_microbatches(local)[0])
+        later = _places(file, self.columns.tp_rank[self.label[index : index + 1]])[2]
+        return None if local[0] < 0 else int((file.global_microbatches(local) + later)[0])
 
     def keys(self, files: range, same_layout: bool) -> np.ndarray:
         """A hash of what each event of those files is: equal for its counterpart in the other run."""
@@ -85,12 +86,19 @@ class Side:
         microbatch = np.concatenate(
             [self.files[n].global_microbatches(self.microbatch[self.span(n)]) for n in files]
         )
-        tp_rank = np.where(
-            columns.tp_rank[label] < 0, each(lambda file: file.place["tp"][0]), columns.tp_rank[label]
-        )
-        share = tp_rank << 31 | each(lambda file: file.place["cp"][0])
+        places = [_places(self.files[n], columns.tp_rank[self.label[self.span(n)]]) for n in files]
+        tp_rank, cp_rank, later = np.concatenate(places, axis=1)
+        share, microbatch = tp_rank << 31 | cp_rank, microbatch + later
         is_state = columns.is_piece[label]  # the same on every replica
         return _mix(identity, occurrence, np.where(is_state, 0, microbatch), np.where(is_state, 0, share))
+
+
+def _places(file: RankTrace, shards: np.ndarray) -> np.ndarray:
+    """For events of these shards: their TP and CP ranks, and how far their microbatch is after the header's."""
+    (tp_rank, tp), (cp_rank, cp) = (file.place.get(axis, (0, 1)) for axis in ("tp", "cp"))
+    slots, tp_ranks = np.divmod(np.where(shards < 0, tp_rank, shards), tp)
+    later, cp_ranks = np.divmod(slots if file.place.get("lockstep") else slots + cp_rank, cp)
+    return np.stack([tp_ranks, cp_ranks, later])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,11 @@ class Tracer:
         self._with_hooks = [
             shard.of
             for shard in shards
-            if shard.of.parameter.requires_grad and not step_points.is_fully_sharded(shard)
+            if shard.of.parameter.requires_grad
+            and not step_points.is_fully_sharded(shard)
+            and not vars(shard.of.parameter).get(
+                "other_main_grads"
+            )  # a hook cannot tell whose gradient it sees
         ]
 
     def has(self, module: str) -> bool:

@@ -27,20 +27,23 @@ _VIRTUAL = (
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """`tp` and `ep` are None in the form DPxPP, which leaves them to the job's flags."""
+    """`tp` and `ep` are None in the form DPxPP, which leaves them to the job's flags. So is a `cp` that none names."""
 
     name: str = dataclasses.field(compare=False)
     dp: int
     pp: int
     tp: int | None = None
     ep: int | None = None
+    cp: int | None = None
 
 
 def parse(text: str) -> list[Layout]:
     layouts = [_parse_one(part.strip().lower()) for part in text.split(",")]
+    if any(each and each.cp for each in layouts):
+        layouts = [each and dataclasses.replace(each, cp=each.cp or 1) for each in layouts]
     if None in layouts or len(set(layouts)) < max(len(layouts), 2):
         raise InputError(
-            f"{text!r} is not two or more different layouts. Name the axes dp, tp, pp and ep, as in "
+            f"{text!r} is not two or more different layouts. Name the axes dp, tp, pp, cp and ep, as in "
             "dp1,tp4,dp2-tp2,pp2-ep2, or give DPxPP, as in 1x1,3x1,2x2"
         )
     return [layout for layout in layouts if layout]
@@ -49,14 +52,13 @@ def parse(text: str) -> list[Layout]:
 def _parse_one(text: str) -> Layout | None:
     if found := re.fullmatch(r"([1-9]\d{0,5})\s*[x\u00d7]\s*([1-9]\d{0,5})", text):
         return Layout(f"{int(found[1])}x{int(found[2])}", int(found[1]), int(found[2]))
-    parts = [re.fullmatch(r"\s*(dp|tp|pp|ep)([1-9]\d{0,5})\s*", part) for part in text.split("-")]
+    parts = [re.fullmatch(r"\s*(dp|tp|pp|cp|ep)([1-9]\d{0,5})\s*", part) for part in text.split("-")]
     sizes = {part[1]: int(part[2]) for part in parts if part}
     if len(sizes) < len(parts):
         return None
     name = "-".join(f"{axis}{size}" for axis, size in sizes.items())
-    return Layout(
-        name, **{"pp": 1, "tp": 1, "ep": 1, **sizes, "dp": max(sizes.get("dp", 1), sizes.get("ep", 1))}
-    )
+    dp = max(sizes.get("dp", 1), sizes.get("ep", 1) // math.gcd(sizes.get("ep", 1), sizes.get("cp", 1)))
+    return Layout(name, **{"pp": 1, "tp": 1, "ep": 1, **sizes, "dp": dp})
 
 
 def launches(recipe: Recipe, layouts: Sequence[Layout]) -> list[tuple[Recipe, int]]:
@@ -65,11 +67,16 @@ def launches(recipe: Recipe, layouts: Sequence[Layout]) -> list[tuple[Recipe, in
     given, _ = take_flags(recipe.flags, "--reference-layout", *flags.values())
     own = {axis: int(text) if (text := given[flag] or "").isdecimal() else 1 for axis, flag in flags.items()}
     largest = {axis: max(getattr(layout, axis) or own[axis] for layout in layouts) for axis in ("tp", "ep")}
+    cp = max(layout.cp or 0 for layout in layouts) or None
     reference = given["--reference-layout"]
-    if reference is None and any((layout.tp or 1) > 1 for layout in layouts):
-        reference = str(ReferenceLayout(tp=largest["tp"]))
+    if reference is None and (cp or any((layout.tp or 1) > 1 for layout in layouts)):
+        reference = str(ReferenceLayout(tp=largest["tp"], cp=cp))
     elif reference is not None and normalise(reference) == CURRENT:
-        reference = str(ReferenceLayout(dp=max(layout.dp for layout in layouts), **largest))
+        reference = str(
+            ReferenceLayout(
+                dp=max(layout.dp for layout in layouts), cp=cp, tp=largest["tp"], ep=largest["ep"]
+            )
+        )
     more = ["--reference-layout", reference] if reference else []
 
     found = []
@@ -79,6 +86,8 @@ def launches(recipe: Recipe, layouts: Sequence[Layout]) -> list[tuple[Recipe, in
         settings |= dict.fromkeys(_VIRTUAL if layout.pp == 1 else ())
         ranks = layout.dp * math.prod((own | chosen)[axis] for axis in ("pp", "tp", "cp"))
         if recipe.script is None:  # refuse before any layout has run
+            if (cp or 1) > 1:
+                raise InputError("--layouts: the built-in trainer has no context parallelism. Name a script.")
             args = arguments.parse_arguments([*recipe.flags, *more])
             arguments.complete(argparse.Namespace(**vars(args) | settings), ranks)
         request = Request(flags=more, layout=settings, data_parallel_size=layout.dp)

@@ -73,8 +73,9 @@ def ranks_of(group: Any) -> list[int] | None:
 
 
 def by_global(groups: Mapping[str, Any]) -> dict[str, Any]:
-    """The groups, by the name of the global that holds each."""
-    return {_GLOBALS[name][0]: group for name, group in groups.items()}
+    """The groups, and the ranks of the context-parallel one, by the name of the global that holds each."""
+    ranks = {_GLOBALS["cp"][1]: ranks_of(groups["cp"])} if "cp" in groups else {}
+    return {_GLOBALS[name][0]: group for name, group in groups.items()} | ranks
 
 
 def initialized() -> bool:

@@ -17,9 +17,17 @@ _MTP_BLOCK = "MultiTokenPredictionBlock"
 
 def roots_of(chunk: Any) -> list[Any]:
     """The model inside the chunk's wrappers: one for each tensor-parallel shard that this rank holds."""
+    return list(_unwrapped(chunk)._models) if has_shards(chunk) else [_unwrapped(chunk)]
+
+
+def has_shards(chunk: Any) -> bool:
+    return is_a(_unwrapped(chunk), SHARDS)
+
+
+def _unwrapped(chunk: Any) -> Any:
     while is_wrapper(chunk) and not is_a(chunk, SHARDS):
         chunk = next(chunk.children())
-    return list(chunk.children()) if is_a(chunk, SHARDS) else [chunk]
+    return chunk
 
 
 def hook_construction(hook: Callable[[int | str], None], patches: Patches) -> None:

@@ -29,8 +29,13 @@ def count_in_integers(router: Any, patches: Patches) -> None:
         patches.set_item(router._buffers, "local_tokens_per_expert", counts.long())
 
 
-def has_global_loss(router: Any) -> bool:
-    return getattr(router, "global_tokens_per_expert", None) is not None
+def with_global_loss(model: Sequence[Any]) -> list[list[Any]]:
+    """For each layer that has it, the router of each of this rank's models."""
+    found: dict[str, list[Any]] = {}
+    for name, module in global_modules(model):
+        if is_a(module, "Router") and getattr(module, "global_tokens_per_expert", None) is not None:
+            found.setdefault(name, []).append(module)
+    return list(found.values())
 
 
 def replace_global_counts(counts_of: Mapping[Any, Counts], patches: Patches) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +12,9 @@ import torch
 from megatron_det.errors import DeterminismError
 
 _ABANDONED = object()
+FIRST = "send and receive"
+"""A key for which the threads that have it meet without the rest. Their number may follow a thread's data."""
+Combine = Callable[[Mapping[int, Any]], Mapping[int, list[torch.Tensor]]]
 
 
 class Threads:
@@ -32,25 +35,45 @@ class Threads:
     def is_inside(self) -> bool:
         return hasattr(self._own, "index")
 
-    def meet(self, key: object, value: Any, combine: Callable[[Sequence[Any]], torch.Tensor]) -> torch.Tensor:
-        """Wait until every thread has come with this `key`, and return `combine` of their values."""
-        # `combine` runs on the caller's stream. Shared experts, for one, come here on a stream of their own.
-        shared = self._own.stream
-        is_aside = shared is not None and torch.cuda.current_stream() != shared
-        if is_aside:
-            shared.wait_stream(torch.cuda.current_stream())
+    @property
+    def index(self) -> int:
+        if not self.is_inside:
+            raise DeterminismError(
+                "The model, or one of its groups, was used outside the forward and backward passes of a step or an "
+                "evaluation. Run this at the reference layout's TP, CP and EP sizes."
+            )
+        return self._own.index
+
+    def meet(self, key: object, value: Any, combine: Combine) -> list[torch.Tensor]:
+        """Wait until every thread has come with this `key`, and return this one's part of `combine` of their values."""
+        index = self.index
+        self.publish()
         self._requests.put((key, value, combine))
-        if (answer := self._answers[self._own.index].get()) is _ABANDONED:
+        if (answer := self._answers[index].get()) is _ABANDONED:
             raise DeterminismError("Another shard of this rank has failed.")
-        if is_aside:
-            torch.cuda.current_stream().wait_stream(shared)
-            answer.record_stream(torch.cuda.current_stream())
+        if self._is_aside:
+            self.catch_up()
+            for tensor in answer:
+                tensor.record_stream(torch.cuda.current_stream())
         return answer
 
-    def run(self, work: Callable[[int], Any]) -> list[Any]:
-        """`work(index)` for each thread, with the caller's gradient mode, autocast and stream."""
+    def publish(self) -> None:
+        """`combine` runs on the caller's stream. Attention and shared experts come here on streams of their own."""
+        if self._is_aside:
+            self._own.stream.wait_stream(torch.cuda.current_stream())
+
+    def catch_up(self) -> None:
+        if self._is_aside:
+            torch.cuda.current_stream().wait_stream(self._own.stream)
+
+    @property
+    def _is_aside(self) -> bool:
+        return self._own.stream is not None and torch.cuda.current_stream() != self._own.stream
+
+    def run(self, work: Callable[[int], Any], count: int | None = None) -> list[Any]:
+        """`work(index)` for all threads or the first `count`, with the caller's modes and stream."""
         stream = torch.cuda.current_stream() if torch.cuda.is_available() else None
-        settings, indices = _settings_of_this_thread(stream), range(len(self._workers))
+        settings, indices = settings_of_this_thread(), range(count or len(self._workers))
         futures: dict[int, Future[Any]] = {}
 
         def main(index: int) -> Any:
@@ -68,32 +91,37 @@ class Threads:
                     futures[index].add_done_callback(lambda _: self._requests.put(None))
                 return self._requests.get()
 
-        answer = None
+        answers: Mapping[int, Any] = dict.fromkeys(indices)
+        requests: dict[int, Any] = {}
         try:
             while True:
-                requests = []
-                for index in indices:
-                    requests.append(turn(index, answer))
-                    if requests[-1] is None:
+                for index, answer in answers.items():
+                    requests[index] = turn(index, answer)
+                    if requests[index] is None:
                         futures[index].result()
-                if not any(requests):
+                if not any(requests.values()):
                     return [futures[index].result() for index in indices]
-                if not all(requests) or any(each[0] != requests[0][0] for each in requests):
-                    found = [each[0] if each else "none" for each in requests]
-                    raise DeterminismError(f"This rank's shards have issued different collectives: {found}.")
-                answer = requests[0][2]([each[1] for each in requests])
+                due = {
+                    index: each for index, each in requests.items() if each and each[0] == FIRST
+                } or requests
+                if len(found := dict.fromkeys(each[0] if each else "none" for each in due.values())) > 1:
+                    raise DeterminismError(
+                        f"This rank's shards have issued different collectives: {list(found)}."
+                    )
+                answers = next(iter(due.values()))[2]({index: each[1] for index, each in due.items()})
         except Exception:
             for index, future in futures.items():
                 while not future.done():
                     turn(index, _ABANDONED)
             raise
         except BaseException:  # An interrupt can come in any turn, and Python waits for the threads at exit.
-            for answers in self._answers:
-                answers.put(_ABANDONED)
+            for each in self._answers:
+                each.put(_ABANDONED)
             raise
 
 
-def _settings_of_this_thread(stream: Any) -> Callable[[], contextlib.ExitStack]:
+def settings_of_this_thread() -> Callable[[], contextlib.ExitStack]:
+    stream = torch.cuda.current_stream() if torch.cuda.is_available() else None
     grad = torch.is_grad_enabled()
     device = "cpu" if stream is None else "cuda"
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -113,8 +141,9 @@ def _settings_of_this_thread(stream: Any) -> Callable[[], contextlib.ExitStack]:
     return enter
 
 
-def register_group(group: Any) -> None:
-    """`torch.distributed.get_rank(group)` looks this process up in a table, until the default group is destroyed."""
+def register_group(group: Any, distances: Sequence[int]) -> None:
+    """`torch.distributed` looks global ranks up in a table. To each thread, its own is that of the process."""
     import torch.distributed as dist
 
-    dist.distributed_c10d._world.pg_group_ranks[group] = {dist.get_rank(): group.rank()}
+    ranks = {dist.get_rank() + distance: rank for rank, distance in enumerate(distances)}
+    dist.distributed_c10d._world.pg_group_ranks[group] = ranks

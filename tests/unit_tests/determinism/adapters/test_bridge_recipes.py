@@ -90,3 +90,18 @@ def test_one_process_continues_a_recipe_with_the_same_bits(name, layout, referen
     assert train("continued", 1, "--reference-layout current", **saves) == (whole[2:], [])
     control, (warning,) = train("control", 1, "--deterministic-collectives", **saves)
     assert control[0]["state"] != whole[2]["state"] and "guarantee was layout-invariant" in warning
+
+
+def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
+    model = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "expert_model_parallel_size": 2}
+    model |= {"sequence_parallel": True, "mtp_num_layers": 1, "hidden_dropout": 0.1, "attention_dropout": 0.1}
+
+    def train(run, count, **checkpoint):
+        flags = f"--reference-layout current --run-dir {tmp_path / run}"
+        said = run_on_ranks(_train, count, "moe", flags, model, checkpoint, backend=None, timeout=400)[0]
+        assert not [text for text in said if "the bits" in text.lower()]
+        return steps(tmp_path / run)
+
+    whole = train("whole", 4, save=str(tmp_path / "saves"))
+    assert train("continued", 1, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
+    assert whole[2]["state"] != whole[3]["state"] and "mtp_1 loss" in whole[2]

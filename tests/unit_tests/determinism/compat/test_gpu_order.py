@@ -111,12 +111,12 @@ def test_shards_that_meet_on_another_stream_are_ordered_with_the_collective():
         return getattr(own, "stream", main)
 
     def collective(operands):
-        ordered.extend(map(current().sees, operands))
-        return current().write()
+        ordered.extend(map(current().sees, operands.values()))
+        return {index: [current().write()] for index in operands}
 
     def shared_expert(index):
         with on(aside):
-            result = threads.meet("gather", aside.write(), collective)
+            (result,) = threads.meet("gather", aside.write(), collective)
             ordered.append(aside.sees(result) and aside in result.users)
 
     threads = Threads(2, lambda index: contextlib.nullcontext())

@@ -1,15 +1,31 @@
 """Small jobs with odd sizes, drawn from what layout invariance accepts, and layouts on which each can run."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import os
 import random
+import types
+
+from megatron_det.errors import DeterminismError
+from megatron_det.invariance import reference as reference_module
+from megatron_det.invariance.batches import check_virtual_stages
+from megatron_det.invariance.placement import Sizes
+from megatron_det.invariance.reference import ReferenceLayout, divisors
 
 from .scripts import logged
 
 STEPS, SAVED = 3, 2
 MOST_RANKS = 4
+WITH_CP_AND_EP = 1000
+_FLAGS = {
+    "tp": "tensor-model",
+    "cp": "context",
+    "ep": "expert-model",
+    "etp": "expert-tensor",
+    "pp": "pipeline-model",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +42,15 @@ class Job:
     resuming: Launch
 
 
-def seeds(*quick):
-    """For a longer search, set DRAWN_JOBS to a range of seeds, such as 0:500."""
-    return range(*map(int, os.environ["DRAWN_JOBS"].split(":"))) if "DRAWN_JOBS" in os.environ else quick
+def seeds(*quick, first=0):
+    """For a longer search, set DRAWN_JOBS to a range of seeds, such as 0:500. They count from `first`."""
+    if "DRAWN_JOBS" not in os.environ:
+        return quick
+    return [first + seed for seed in range(*map(int, os.environ["DRAWN_JOBS"].split(":")))]
 
 
 def draw(seed, *, engine):
-    """`engine` asks for Transformer Engine's layers."""
+    """`engine` asks for Transformer Engine's layers. From seed 1000 on, the reference layout has CP and EP too."""
     rng = random.Random(seed)
 
     def sometimes(chance, flags):
@@ -41,6 +59,8 @@ def draw(seed, *, engine):
     tp, microbatches, layers = rng.choice([1, 1, 2]), rng.choice([4, 4, 6, 12]), rng.choice([2, 2, 4])
     has_experts, gated = rng.random() < 0.65, rng.random() < 0.4
     head, length = rng.choice([6, 8, 10]), tp * rng.choice([5, 7, 8, 11])
+    cp = rng.choice([1, 2, 2, 4 // tp]) if seed >= WITH_CP_AND_EP and engine else 1
+    length *= 2 * cp if cp > 1 else 1
     # Megatron's warm-up of the gated activations needs an even width on each rank.
     width = tp * rng.choice([19, 32, 37]) * (2 if gated else 1)
     flags = [
@@ -87,6 +107,8 @@ def draw(seed, *, engine):
             sometimes(0.6 * engine, "--moe-grouped-gemm"),
             sometimes(0.3 * engine, "--moe-permute-fusion"),
         ]
+    if seed >= WITH_CP_AND_EP:
+        return _on_any_axis(rng, flags, Sizes(dp=1, tp=tp, cp=cp), microbatches, layers, has_experts)
     virtual = rng.choice([None, 2, 2, 4 if microbatches % 4 == 0 else 2])
     axes = [f"{axis}={size}" for axis, size in (("dp", virtual), ("tp", tp > 1 and tp)) if size]
     flags.append(f"--reference-layout {','.join(axes)}" if axes else "--layout-invariant")
@@ -113,6 +135,65 @@ def draw(seed, *, engine):
         return Launch(dp * tp * pp, " ".join(filter(None, options)))
 
     return Job(" ".join(filter(None, flags)), *(launch(*sizes) for sizes in rng.sample(layouts, 3)))
+
+
+def _on_any_axis(rng, flags, sizes, microbatches, layers, has_experts):
+    """The first launch has the reference layout's TP, CP and EP sizes, and the others any that are accepted."""
+    tp, cp = sizes.tp, sizes.cp
+    if cp > 1:
+        forms = ["p2p", "p2p", "all_gather", *["a2a"] * (tp * cp <= 2)]
+        flags.append(f"--cp-comm-type {rng.choice(forms)}")
+        # Only fused attention has context parallelism.
+        flags += ["--kv-channels 8", "--bf16" * ("--fp16" not in " ".join(flags))]
+    etp = rng.choice([tp, tp, 1, 2]) if has_experts else tp
+    ep = rng.choice([each for each in (1, 2, 2, 4, 4) if each * etp <= MOST_RANKS]) if has_experts else 1
+    if etp != tp:
+        flags.append("--moe-token-dispatcher-type alltoall --moe-ffn-hidden-size 36")
+    whole = dataclasses.replace(sizes, ep=ep, etp=etp)
+    together = whole.ranks_that_share_experts
+    flags.append(
+        f"--micro-batch-size 1 --global-batch-size {(microbatches := math.lcm(microbatches, together))}"
+    )
+    dp = rng.choice([None, together, 2 * together if microbatches % (2 * together) == 0 else together])
+    reference = ReferenceLayout(
+        dp=dp, tp=tp, cp=cp, ep=ep if rng.random() < 0.8 or etp != tp else None, etp=etp
+    )
+    flags.append(f"--reference-layout {reference}")
+
+    def sometimes(chance, text):
+        return text if rng.random() < chance else ""
+
+    at_the_reference, below = [], []
+    for each in itertools.product((1, 2, 3, 4), *map(divisors, (tp, cp, ep, etp)), (1, 2)):
+        own, pp = dict(zip(("dp", "tp", "cp", "ep", "etp"), each, strict=False)), each[-1]
+        launch, stage = reference_module.Launch(**own, microbatches=microbatches), math.prod(each[:3])
+        if stage * pp > MOST_RANKS or stage % launch.expert_shards or microbatches % launch.dp:
+            continue
+        if not has_experts and launch.etp != launch.tp:
+            continue
+        try:
+            ReferenceLayout.for_launch(str(reference), launch)
+            dispatcher = "alltoall" if "alltoall" in " ".join(flags) else "allgather"
+            reference.check_model(types.SimpleNamespace(moe_token_dispatcher_type=dispatcher), launch)
+        except DeterminismError:
+            continue
+        options = [
+            f"--{_FLAGS[axis]}-parallel-size {size}"
+            for axis, size in {**own, "pp": pp}.items()
+            if axis != "dp"
+        ]
+        with contextlib.suppress(DeterminismError):
+            check_virtual_stages(reference, launch, 2)
+            options.append(
+                sometimes(0.5 * (pp > 1 and layers == 4), "--num-layers-per-virtual-pipeline-stage 1")
+            )
+        overlap, sharded = sometimes(0.4, "--overlap-grad-reduce --ddp-bucket-size 2000"), rng.random() < 0.5
+        options += [overlap, "--use-distributed-optimizer" * sharded]
+        options.append(sometimes(0.5 * bool(overlap and sharded), "--overlap-param-gather"))
+        found = at_the_reference if each[1:5] == (tp, cp, ep, etp) else below
+        found.append(Launch(stage * pp, " ".join(filter(None, options))))
+    others = (rng.choice(below or at_the_reference) for _ in range(2))
+    return Job(" ".join(filter(None, flags)), rng.choice(at_the_reference), *others)
 
 
 def compare(job, folder):

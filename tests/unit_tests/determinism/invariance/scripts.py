@@ -15,13 +15,13 @@ from ..integrations.test_examples import SCRIPT
 from ..trainer.runs import steps
 
 
-def _script(flags, defaults):
+def _script(flags, defaults, script):
     from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
     import megatron_det
 
     MockGPTLowLevelDataset.size = 30  # shuffling its usual 100,000 documents takes longer than the steps
-    sys.argv = [SCRIPT, *flags.split()]
+    sys.argv = [script, *flags.split()]
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
         megatron_det.attach()
@@ -30,16 +30,16 @@ def _script(flags, defaults):
         parse = arguments.parse_and_validate_args
         arguments.parse_and_validate_args = lambda: parse(args_defaults=defaults)
         try:
-            runpy.run_path(SCRIPT, run_name="__main__")
+            runpy.run_path(script, run_name="__main__")
         except SystemExit as ending:
             assert not ending.code
         megatron_det.detach()
     return [str(each.message) for each in caught if each.category is DeterminismWarning]
 
 
-def launch(ranks, flags, defaults=None, env=None):
+def launch(ranks, flags, defaults=None, env=None, script=SCRIPT):
     """Returns our warnings. `defaults` are the script's `args_defaults`."""
-    return run_on_ranks(_script, ranks, flags, defaults or {}, backend=None, env=env, timeout=200)[0]
+    return run_on_ranks(_script, ranks, flags, defaults or {}, script, backend=None, env=env, timeout=200)[0]
 
 
 def logged(folder, ranks, flags, **options):

@@ -171,7 +171,7 @@ def test_at_the_reference_layout_gradients_stay_fp32_and_nothing_more_is_sent():
     [
         ("dp=2", {"dp": 4}, "at most 2 data-parallel ranks.*fewer"),
         ("dp=16", {}, "needs a microbatch for each"),
-        ("dp=4,ep=2", {"dp": 4, "ep": 4}, "Pass --expert-model-parallel-size 2"),
+        ("dp=4,ep=2", {"dp": 4, "ep": 4}, "an EP size that divides 2"),
         ("dp=3,ep=2", {"dp": 2, "ep": 2}, "multiples of 2"),
     ],
 )

@@ -119,12 +119,12 @@ def _step(flags, faulty_shard=None):
         root.decoder.layers[1].mlp.linear_fc1.register_forward_hook(faults.nudge_output)
     run = threads.Threads.run
 
-    def watching(self, work):
+    def watching(self, work, count):
         def watched(index):
             with _Products(seen):
                 return work(index)
 
-        return run(self, watched)
+        return run(self, watched, count)
 
     threads.Threads.run = watching
     trainer.start()
@@ -201,7 +201,7 @@ def test_a_fault_in_one_shard_is_an_error_and_no_hang():
             f"{AT_TP4} {EXPERTS} {EP2} --moe-token-dispatcher-type allgather",
             "--reference-layout current",
         ),
-        (1, f"{AT_TP4} {EXPERTS} --expert-tensor-parallel-size 1", "of its own cannot run below"),
+        (1, f"{AT_TP4} {EXPERTS} --expert-tensor-parallel-size 1", "as in tp=4,etp=1"),
     ],
 )
 def test_what_cannot_be_split_is_refused(ranks, flags, message):
@@ -235,6 +235,6 @@ def test_verify_gives_each_named_layout_its_ranks_and_all_one_reference_layout()
         [(2, 2, 1, 1), (8, 2, 2, 1)],
         {"dp=2,tp=2,ep=1"},
     )
-    for text in ("tp4", "dp1,tp1", "ep2,dp2-ep2", "dp1,tp2-tp2", "dp1,cp2", "dp1,tp0", "dp1,,tp2"):
+    for text in ("tp4", "dp1,tp1", "ep2,dp2-ep2", "dp1,tp2-tp2", "dp1,cp1", "dp1,tp0", "dp1,,tp2"):
         with pytest.raises(InputError, match="two or more different layouts"):
             layouts.parse(text)
