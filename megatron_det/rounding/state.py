@@ -72,25 +72,31 @@ class State:
     def hand_over_weights(self, tables: Tables) -> None:
         for shard, piece, values in self._held():
             tables.write((self._name(shard), piece.shape), piece.numbers(), values)
+            if "param" not in (held := shard.tensors()):  # quantised, from master weights that are more exact
+                tables.write((self._name(shard), piece.shape, "master"), Piece(shard).numbers(), held["master"])
 
     @torch.no_grad()
     def take_over_weights(self, tables: Tables, same_rank: Mapping[Key, Event]) -> None:
         """What equals that of the first version's `same_rank` stays: it may be a shard that we cannot place."""
-        has_changed = False
+        changed = []
         for shard, piece, values in self._held():
             own, theirs = (each.get(self._key(Kind.WEIGHTS, shard)) for each in (self._log.ended, same_rank))
             if own and theirs and np.array_equal(own.sums, theirs.sums):
                 continue
             first = tables.read((self._name(shard), piece.shape), piece.numbers(), values)
-            if first is None or torch.equal(first, values):
-                continue
-            (shard.of.parameter.data if piece.is_whole else values).copy_(first)
-            if not piece.is_whole and shard.main is not None:
-                (main := local_values(shard.main)).copy_(first.view(main.shape))
-            has_changed |= piece.is_whole
+            if first is not None and not torch.equal(first, values):
+                (shard.of.parameter.data if piece.is_whole else values).copy_(first)
+                changed.append((shard, piece.is_whole))
         for each in self._optimizer if isinstance(self._optimizer, list) else [self._optimizer]:
-            if has_changed and hasattr(each, "reload_model_params"):
+            if any(is_whole for _, is_whole in changed) and hasattr(each, "reload_model_params"):
                 each.reload_model_params()
+        for shard, is_whole in changed:
+            if shard.main is not None:
+                name, numbers = (self._name(shard), Piece(shard).shape), Piece(shard).numbers()
+                master = tables.read((*name, "master"), numbers, main := local_values(shard.main))
+                if master is None and not (is_whole and "param" in shard.tensors()):
+                    master = tables.read(name, numbers, main)
+                main.copy_(main if master is None else master)
 
     def _updated_by(self, optimizer: Any) -> list[Shard]:
         mine = (optimizer, getattr(optimizer, "optim", optimizer))
