@@ -73,7 +73,9 @@ class State:
         for shard, piece, values in self._held():
             tables.write((self._name(shard), piece.shape), piece.numbers(), values)
             if "param" not in (held := shard.tensors()):  # quantised, from master weights that are more exact
-                tables.write((self._name(shard), piece.shape, "master"), Piece(shard).numbers(), held["master"])
+                tables.write(
+                    (self._name(shard), piece.shape, "master"), Piece(shard).numbers(), held["master"]
+                )
 
     @torch.no_grad()
     def take_over_weights(self, tables: Tables, same_rank: Mapping[Key, Event]) -> None:

@@ -58,13 +58,16 @@ def test_the_flag_takes_cp_with_its_levels_and_an_expert_tp_size():
 
 
 LARGE = {
-    "global_batch_size": 64, "num_layers": 61, "num_experts": 64, "moe_token_dispatcher_type": "alltoall",
-    "tensor_model_parallel_size": 2, "context_parallel_size": 4, "expert_model_parallel_size": 16,
-
-        "expert_tensor_parallel_size": 1,
-        "pipeline_model_parallel_size": 4,
-        "decoder_last_pipeline_num_layers": 13
-    ,
+    "global_batch_size": 64,
+    "num_layers": 61,
+    "num_experts": 64,
+    "moe_token_dispatcher_type": "alltoall",
+    "tensor_model_parallel_size": 2,
+    "context_parallel_size": 4,
+    "expert_model_parallel_size": 16,
+    "expert_tensor_parallel_size": 1,
+    "pipeline_model_parallel_size": 4,
+    "decoder_last_pipeline_num_layers": 13,
 }
 
 
