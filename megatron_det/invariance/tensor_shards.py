@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_det.compat.classes import is_a
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError
 from megatron_det.invariance import twins
@@ -185,6 +186,12 @@ class TensorShards(nn.Module):
         if name in modules or "0" not in modules:
             return super().__getattr__(name)
         return getattr(modules["0"], name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """From 0.21 on, Megatron loads a hybrid model's checkpoint only into an instance of that class."""
+        first = vars(self).get("_models", (None,))[0]
+        return type(first if is_a(first, "HybridModel") else self)
 
     def set_input_tensor(self, tensor: Any) -> None:
         self._received = tensor[0] if isinstance(tensor, list) else tensor

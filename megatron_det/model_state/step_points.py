@@ -4,7 +4,7 @@ Megatron has no hooks around its reduction or its optimizer, so those methods ar
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,14 @@ def place_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
     if vars(chunks[0]).get("is_in_lockstep"):  # its shards have CP and DP ranks of their own
         place["lockstep"] = True
     return place
+
+
+def place_of_a_shard(place: Mapping[str, Any], shard: int | None) -> Mapping[str, Any]:
+    """From `place_of`, with the CP rank and the microbatches of one of the ranks that this one stands for."""
+    if shard is None or not place.get("lockstep"):
+        return place
+    later, cp_rank = divmod(shard // place["tp"][1], place["cp"][1])
+    return {**place, "cp": [cp_rank, place["cp"][1]], "microbatches": [n + later for n in place["microbatches"]]}
 
 
 def received_by(module: nn.Module) -> Any:

@@ -178,8 +178,9 @@ class Calls:
         received = [step_points.received_by(each) for each in module.children()]
         number = self._passes[self._log.step, site]
         self._passes[self._log.step, site] += 1
+        axes = step_points.place_of_a_shard(self._axes, site.place.shard)
         microbatch = Microbatch(
-            number, self._axes, next(iter(tensors_in([received, named])), None), site.place
+            number, axes, next(iter(tensors_in([received, named])), None), site.place
         )
         self.microbatch_size = microbatch.size
         for name, value in named.items():

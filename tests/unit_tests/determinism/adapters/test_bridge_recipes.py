@@ -95,10 +95,12 @@ def test_one_process_continues_a_recipe_with_the_same_bits(name, layout, referen
 def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
     model = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "expert_model_parallel_size": 2}
     model |= {"sequence_parallel": True, "mtp_num_layers": 1, "hidden_dropout": 0.1, "attention_dropout": 0.1}
+    model |= {"num_moe_experts": 4, "moe_ffn_hidden_size": 32, "moe_token_dispatcher_type": "alltoall"}
+    model |= {"add_bias_linear": False, "position_embedding_type": "rope"}
 
     def train(run, count, **checkpoint):
         flags = f"--reference-layout current --run-dir {tmp_path / run}"
-        said = run_on_ranks(_train, count, "moe", flags, model, checkpoint, backend=None, timeout=400)[0]
+        said = run_on_ranks(_train, count, "gpt", flags, model, checkpoint, backend=None, timeout=400)[0]
         assert not [text for text in said if "the bits" in text.lower()]
         return steps(tmp_path / run)
 
