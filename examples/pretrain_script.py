@@ -40,10 +40,10 @@ def datasets(sizes, vp_stage=None):
         random_seed=args.seed,
         sequence_length=args.seq_length,
         tokenizer=get_tokenizer(),
-        reset_position_ids=False,
-        reset_attention_mask=False,
+        reset_position_ids=args.reset_position_ids,
+        reset_attention_mask=args.reset_attention_mask,
         eod_mask_loss=False,
-        create_attention_mask=False,
+        create_attention_mask=args.reset_attention_mask,
     )
     return BlendedMegatronDatasetBuilder(MockGPTDataset, sizes, lambda: True, config).build()
 
@@ -56,7 +56,11 @@ def forward_step(batches, model, return_schedule_plan=False):
     batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
     forward = model.build_schedule_plan if return_schedule_plan else model  # to overlap expert communication
     losses = forward(
-        batch["tokens"], batch["position_ids"], None, labels=batch["labels"], loss_mask=batch["loss_mask"]
+        batch["tokens"],
+        batch["position_ids"],
+        batch.get("attention_mask"),
+        labels=batch["labels"],
+        loss_mask=batch["loss_mask"],
     )
     return losses, partial(language_model_loss, batch["loss_mask"])
 

@@ -79,13 +79,16 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
     )
 
     from megatron_det.bench.measure import measure
+    from megatron_det.bench.script import measure_script
 
     _steady_the_process()
     interleaving, samples = Interleaving(ours, job, len(plan.variants), plan.ranks), {}
     for recipe, flags in plan.recipes.items():
-        samples[recipe] = measure(
-            flags[job], plan, interleaving, f"{recipe} {variant.name}", folder / recipe / variant.name
-        )
+        run_dir = folder / recipe / variant.name
+        if plan.script:
+            samples[recipe] = measure_script(plan, variant, interleaving, run_dir)
+        else:
+            samples[recipe] = measure(flags[job], plan, interleaving, f"{recipe} {variant.name}", run_dir)
     ours.set(f"samples/{job}/{rank}", json.dumps(samples))
     if not leads:
         return None

@@ -45,7 +45,7 @@ def measure(
             metrics = trainer.step()
             if recording:
                 recording.step(trainer.iteration, metrics)
-            _settle()
+            wait_for_the_device()
 
         for _ in range(plan.warmup):
             step()
@@ -62,16 +62,17 @@ def measure(
                 with profiler as profile, ranges.named(STEP):
                     step()
                 profiles.append(profile)
-        memory = _memory(step)
+        held = memory(step)
     return {
         "seconds": seconds,
         "parameters": sum(parameter.numel() for chunk in trainer.model for parameter in chunk.parameters()),
+        "tokens": args.global_batch_size * args.seq_length,
         "profiles": [_costs(profile, {STEP, *phases}) for profile in profiles if profile],
-        **memory,
+        **held,
     }
 
 
-def _settle() -> None:
+def wait_for_the_device() -> None:
     if stack.gpu_in_use():
         torch.cuda.synchronize()
 
@@ -88,7 +89,7 @@ def _phases(
         "parameter norm": (trainer, "_params_norm"),
         "record": (recording, "step"),
     }
-    wait = _settle if settle else lambda: None
+    wait = wait_for_the_device if settle else lambda: None
 
     def ranged(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         wait()
@@ -104,7 +105,7 @@ def _phases(
         yield list(places)
 
 
-def _memory(step: Callable[[], None]) -> dict[str, int]:
+def memory(step: Callable[[], None]) -> dict[str, int]:
     """The bytes of tensors on this rank's device, apart from the collectives' scratch, whose size is capped."""
     before = _held()
     if stack.gpu_in_use():

@@ -50,6 +50,12 @@ class Variant:
         base = f"reference-layout({self.reference_layout})" if self.reference_layout else base
         return base + "+trace" * self.trace + "+portable-cpu" * self.portable_cpu
 
+    def flags(self, run_dir: object) -> list[str]:
+        """Ours, for a script."""
+        found = [self.guarantee.flag, "--run-dir", str(run_dir)] if self.guarantee else []
+        found += ["--reference-layout", self.reference_layout] if self.reference_layout else []
+        return found + ["--trace"] * self.trace + ["--portable-cpu"] * self.portable_cpu
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -61,6 +67,8 @@ class Plan:
     rounds: int
     warmup: int
     profile_rounds: int
+    script: Sequence[str] = ()
+    """With its arguments, in place of the trainer. It is then the one recipe, which has no flags."""
 
 
 def choose_variants(

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from megatron_det.bench import jobs, nsight, plan
@@ -14,15 +15,16 @@ from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee, add_determinism_args
 from megatron_det.launch import launcher
-from megatron_det.runtime.flags import add_nproc, count, whole
+from megatron_det.runtime.flags import add_nproc, count, split_flags, whole
 from megatron_det.text import count_of
 
 _LONGEST_NAME = 80
+_NOT_FOR_A_SCRIPT = {"--save", "--load", "--exit-interval", "--train-samples", "--tensorboard-dir"}
 
 _DESCRIPTION = """\
 Time a training step in default mode and under each named guarantee (all three if none is named),
 interleaved. --reference-layout names one more. The flags of `megatron-det pretrain` override the
-recipe."""
+recipe. A SCRIPT on megatron.training, with its flags, takes the recipe's place."""
 
 _EPILOG = """\
 Exit status: 0 every ratio is within --max-ratio, 1 one is above it, 2 unusable input.
@@ -45,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench step",
         _DESCRIPTION,
         _EPILOG,
-        usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [FLAGS OF PRETRAIN]",
+        usage="%(prog)s [--nproc N] [GUARANTEE FLAGS] [--max-ratio R] [OPTIONS] [SCRIPT] [FLAGS]",
     )
     add_nproc(parser)
     add_determinism_args(parser)
@@ -85,30 +87,45 @@ def main(argv: Sequence[str]) -> int:
     if args.step_range:
         raise InputError("--step-range needs --nvtx-sum.")
 
-    run_dir = plan.parse_overrides(overrides).run_dir
-    chosen, device = _plan(args, overrides)
+    is_script = bool(overrides) and not overrides[0].startswith("-")
+    ours, script = split_flags(overrides) if is_script else (plan.parse_overrides(overrides), [])
+    run_dir, (chosen, device) = ours.run_dir, _plan(args, overrides, ours.reference_layout, script)
     samples = jobs.run(chosen, run_dir)
     if samples is None:
         return HOLDS
     recipes = {
         name: {
-            "flags": " ".join([plan.RECIPES[name][device], *overrides]),
+            "flags": " ".join(script or [plan.RECIPES[name][device], *overrides]),
             "parameters": samples[name][0][0]["parameters"],
-            "tokens": flags.global_batch_size * flags.seq_length,
+            "tokens": samples[name][0][0]["tokens"],
         }
-        for name, (flags, *_) in chosen.recipes.items()
+        for name in chosen.recipes
     }
     setting = {"device": device, "ranks": chosen.ranks, "rounds": args.rounds, "recipes": recipes}
     return _report(setting, summarise(chosen, samples, limit, args.top), limit, args.json)
 
 
-def _plan(args: argparse.Namespace, overrides: list[str]) -> tuple[plan.Plan, str]:
+def _plan(
+    args: argparse.Namespace, overrides: list[str], reference: str | None, script: list[str]
+) -> tuple[plan.Plan, str]:
     ranks, device = launcher.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
-    reference = plan.parse_overrides(overrides).reference_layout
     variants = plan.choose_variants(
         named, trace=args.trace, portable_cpu=args.portable_cpu, reference_layout=reference
     )
+    if script:
+        if not Path(script[0]).is_file():
+            raise InputError(
+                f"{script[0]} is not a script. Give its path, or flags of `megatron-det pretrain`."
+            )
+        if unused := sorted({word.partition("=")[0] for word in script} & _NOT_FOR_A_SCRIPT) + (
+            args.recipe or []
+        ):
+            raise InputError(
+                f"{unused[0]} has no use in a script's benchmark, which times steps alone. Drop it."
+            )
+        name = Path(script[0]).stem
+        return plan.Plan(variants, {name: []}, ranks, args.rounds, args.warmup, 0, script), device
     recipes = {
         name: [plan.trainer_flags(name, overrides, variant, device, ranks) for variant in variants]
         for name in args.recipe or plan.DEFAULT_RECIPES

@@ -1,6 +1,7 @@
 """`LayoutInvariance`: what a trainer calls to get the same bits on any number of ranks."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -82,14 +83,24 @@ class LayoutInvariance:
     @property
     def microbatches(self) -> Sequence[int]:
         """The microbatches of each global batch that this rank must load, in order."""
+        return self.microbatches_of(self._total)
+
+    def microbatches_of(self, total: int) -> Sequence[int]:
+        """The same, for a global batch of `total` microbatches."""
         dp = self._groups.dp
         if self._lockstep:
-            return self._lockstep.loaded(self._rounds())
+            return self._lockstep.loaded(self._lockstep.share(total, self._reference.dp or total))
         if self._reference.dp in (None, dp.size()):
-            return range(dp.rank(), self._total, dp.size())  # as Megatron's sampler assigns them
-        return [
-            number for each in self._reference.share(dp.rank(), dp.size(), self._total) for number in each
-        ]
+            return range(dp.rank(), total, dp.size())  # as Megatron's sampler assigns them
+        return [number for each in self._reference.share(dp.rank(), dp.size(), total) for number in each]
+
+    def resize(self, num_microbatches: int, model: Sequence[Any], optimizer: Any) -> None:
+        """Between two steps, for a global batch size that follows a schedule."""
+        if num_microbatches != self._total:
+            self.detach()
+            self._total = num_microbatches
+            self._launch = dataclasses.replace(self._launch, microbatches=num_microbatches)
+            self.attach(model, optimizer)
 
     @contextlib.contextmanager
     def initialising(

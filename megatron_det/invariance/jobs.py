@@ -1,5 +1,7 @@
 """What layout invariance asks of a job's settings, before any model is built. Nothing here imports torch."""
 
+import dataclasses
+
 from megatron_det.errors import DeterminismError
 from megatron_det.invariance import batches, reference
 from megatron_det.rules.job import Job
@@ -16,11 +18,25 @@ def check_given(job: Job) -> None:
             "Layout invariance evaluates on the training's groups. Unset eval_context_parallel_size."
         )
     model_size = job.tensor_model_parallel_size * job.pipeline_model_parallel_size * job.context_parallel_size
-    if (
-        job.micro_batch_size
-        and job.global_batch_size % job.micro_batch_size == job.world_size % model_size == 0
-    ):
-        batches.check_data_parallel_size(job.world_size // model_size, job.microbatches, multiple=1)
+    for size in job.batch_sizes:
+        if job.micro_batch_size and size % job.micro_batch_size == job.world_size % model_size == 0:
+            batches.check_data_parallel_size(
+                job.world_size // model_size, size // job.micro_batch_size, multiple=1
+            )
+
+
+def defaults(job: Job) -> dict[str, object]:
+    """For the trainer's settings, before it derives any from the number of ranks."""
+    found: dict[str, object] = {
+        "dist_ckpt_optim_fully_reshardable": True
+    }  # the one form that any layout can load
+    if job.settings.get("step_batch_size_schedule") and not job.settings.get("global_batch_size"):
+        # It still decides the size of the datasets and of an evaluation's batch.
+        found |= {
+            "global_batch_size": job.global_batch_size,
+            "_is_global_batch_size_explicitly_specified": False,
+        }
+    return found
 
 
 def settle(job: Job, given: Job) -> dict[str, object]:
@@ -36,8 +52,11 @@ def settle(job: Job, given: Job) -> dict[str, object]:
     layout = reference.ReferenceLayout.for_launch(job.reference_layout, launch)
     is_given = given.reference_layout not in (None, reference.CURRENT)  # a checkpoint's says all
     layout.check_model(job.config, launch, etp_is_fixed=is_given and bool(given.expert_tensor_parallel_size))
-    if job.virtual_pipeline_model_parallel_size:
-        batches.check_virtual_stages(layout, launch, job.pipeline_model_parallel_size)
+    for batch in job.batch_sizes:
+        later = dataclasses.replace(launch, microbatches=batch // job.micro_batch_size)
+        reference.ReferenceLayout.for_launch(str(layout) or None, later)
+        if job.virtual_pipeline_model_parallel_size:
+            batches.check_virtual_stages(layout, later, job.pipeline_model_parallel_size)
     placement = layout.placement(launch)
     if placement.is_in_lockstep and size * launch.cp > 1 and job.iterations_to_skip:
         raise DeterminismError(

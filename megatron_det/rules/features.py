@@ -1,8 +1,10 @@
 """The table of Megatron's features by guarantees. It drives the check and docs/tables.md."""
 
 import enum
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_det.compat import probes
 from megatron_det.guarantee import Guarantee
@@ -67,6 +69,16 @@ def check_features(configs: Sequence[object], guarantee: Guarantee, *, gpu: bool
     return findings
 
 
+def not_verified_on_a_gpu(settings: Mapping[str, Any], guarantee: Guarantee) -> list[str]:
+    """The names of the features that these settings switch on, and that have never run on one under `guarantee`."""
+    configs = [types.SimpleNamespace(**settings)]
+    rows = [each for each in FEATURES if guarantee and each.status(guarantee) is not Status.GPU]
+    try:
+        return [each.name for each in rows if each.when.find(configs)]
+    except TypeError:  # a plain program's arguments, which give these names other meanings
+        return []
+
+
 _G, _C, _K, _U, _R = Status.GPU, Status.CPU, Status.STAND_INS, Status.UNVERIFIED, Status.REFUSED
 
 
@@ -104,6 +116,7 @@ _RECOMPUTES_A_DRAW = (
         | (_RANDOM_ROUTING & one_of("recompute_modules", "moe"))
     )
 )
+_DOCUMENT_MASKS = on("reset_attention_mask") & ~off("create_attention_mask_in_dataloader")
 _OWN_BUFFERS = "It reduces floating-point gradients in buffers of its own."
 
 # fmt: off
@@ -257,10 +270,10 @@ FEATURES = (
     Feature("NVFP4 with overlapped expert communication", _OVERLAPPED_EXPERTS & on("fp4"), (_U, _U, _R),
             "A backward pass rounds with the generator that another microbatch's forward pass seeds.",
             "Remove --overlap-moe-expert-parallel-comm."),
-    Feature("a batch size that changes",
-            on("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"),
+    Feature("a batch-size schedule", on("step_batch_size_schedule"), (_C, _C, _C)),
+    Feature("a batch size that ramps up or decreases", on("rampup_batch_size", "decrease_batch_size_if_needed"),
             (_U, _U, _R), "Megatron fits the sizes to the data-parallel size.",
-            "Use one --global-batch-size."),
+            "Use one --global-batch-size, or a --step-batch-size-schedule."),
     Feature("per-token loss averaging", on("calculate_per_token_loss"), (_C, _C, _K)),
     Feature("the global auxiliary loss", one_of("moe_router_load_balancing_type", "global_aux_loss") & MOE,
             (_C, _C, _C)),
@@ -318,10 +331,13 @@ FEATURES = (
             one_of("dataloader_type", "external", "cyclic", "batch") | on("sequence_packing_scheduler"),
             (_U, _U, _R), "Which samples share a microbatch depends on the data-parallel size.",
             "Pass --dataloader-type single, without a packing scheduler."),
-    Feature("attention masks that follow documents",
-            on("reset_attention_mask") & ~off("create_attention_mask_in_dataloader"), (_U, _U, _R),
+    Feature("attention masks and positions that follow documents", _DOCUMENT_MASKS | on("reset_position_ids"),
+            (_C, _C, _C)),
+    Feature("attention masks that follow documents, on more than two stages",
+            _DOCUMENT_MASKS & (where(lambda size: size > 2, "pipeline_model_parallel_size")
+                               | on("virtual_pipeline_model_parallel_size")), (_U, _U, _R),
             "Megatron-LM gives the mask to the first and last pipeline stages alone.",
-            "Remove --reset-attention-mask."),
+            "Use at most two stages, or --dataloader-inter-document-masking in place of --reset-attention-mask."),
     Feature("checkpoints tied to a layout", other_than("ckpt_format", "torch_dist") & on("save"), (_C, _C, _R),
             "Their files follow the pipeline stages and the optimizer's shards.",
             "Pass --ckpt-format torch_dist, with --auto-detect-ckpt-format to load another."),

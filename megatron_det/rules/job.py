@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -66,7 +67,8 @@ class Job:
     def of(cls, settings: Mapping[str, Any]) -> Self:
         names = (field.name for field in dataclasses.fields(cls)[1:])
         given = {name: settings[name] for name in names if settings.get(name) is not None}
-        return cls(settings=dict(settings), **given)
+        job = cls(settings=dict(settings), **given)
+        return dataclasses.replace(job, global_batch_size=job.batch_sizes[0])
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         return self.of({**self.settings, **changes})
@@ -81,6 +83,19 @@ class Job:
         return Guarantee.of(self.config)
 
     @property
+    def batch_sizes(self) -> list[int]:
+        """The global batch sizes of the whole run, from the least, which is `global_batch_size`."""
+        found = re.findall(
+            r":(\d+(?:\.\d*)?)(K?)", str(self.settings.get("step_batch_size_schedule")).upper()
+        )
+        return sorted(int(float(size) * (1000 if k else 1)) for size, k in found) or [self.global_batch_size]
+
+    @property
     def microbatches(self) -> int:
         """In one global batch."""
         return self.global_batch_size // self.micro_batch_size
+
+    @property
+    def evaluation_microbatches(self) -> int:
+        size = self.settings.get("eval_global_batch_size") or self.global_batch_size
+        return size // (self.settings.get("eval_micro_batch_size") or self.micro_batch_size)

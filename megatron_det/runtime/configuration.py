@@ -89,7 +89,7 @@ def configure(
     is_invariant = given.guarantee == Guarantee.LAYOUT
     if is_invariant and not source.seeds_each_step:
         jobs.check_given(given)
-        source.write({"dist_ckpt_optim_fully_reshardable": True})  # the one form that any layout can load
+        source.write(jobs.defaults(given))
     # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
     source.write({"deterministic_mode": False})
     source.write(switches.before_validation(given, gpu=stack.gpu_in_use()))

@@ -26,6 +26,7 @@ from megatron_det.records.reported import as_numbers, merged, unused_name
 from megatron_det.records.run import Line
 from megatron_det.records.state import HeldState, Known, StateDigest
 from megatron_det.records.writer import RecordWriter
+from megatron_det.rules import features
 from megatron_det.runtime import guard, request
 from megatron_det.runtime.claim import Claim, check_ranks_claim_the_same
 from megatron_det.runtime.tracing import Tracing
@@ -298,6 +299,9 @@ class Recorder:
             "guarantee": self._claim.guarantee.label,
             "arguments": self._arguments,
             "platform": fingerprint.take(),
+            "not_verified_on_a_gpu": features.not_verified_on_a_gpu(
+                self._arguments or {}, self._claim.guarantee
+            ),
         }
 
     def _abandon(self, kind: type[BaseException]) -> None:

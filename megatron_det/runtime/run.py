@@ -168,12 +168,15 @@ class Run:
         if not self.invariance:
             return
         mine, dp = self.invariance.microbatches, self.invariance.data_parallel_group
+        count = self.job.microbatches if len(self.job.batch_sizes) == 1 else None
         self._has_its_data = train is None or (
             not isinstance(mine, range)
-            and samplers.take_over(train, samplers.IN_ORDER, self.job.microbatches, mine)
+            and samplers.take_over(train, samplers.IN_ORDER, count, self.invariance.microbatches_of)
         )
-        for loader in evaluations:  # Megatron's shuffle follows the number of ranks
-            samplers.take_over(loader, samplers.SHUFFLED, dp.size(), [dp.rank()])
+        loaders = (loader for each in evaluations for loader in (each if isinstance(each, list) else [each]))
+        for loader in loaders:  # Megatron's shuffle and padding follow the number of ranks
+            samplers.take_over(loader, samplers.SHUFFLED, dp.size(), lambda _: [dp.rank()])
+            samplers.take_over_full_validation(loader, self.job.evaluation_microbatches, dp)
 
     def microbatches(self, group: Any) -> Sequence[int]:
         """For a trainer that loads them itself: those of each global batch that this rank of the DP group takes."""
@@ -212,6 +215,9 @@ class Run:
     def schedule(self, schedule: Schedule, done: int) -> Schedule:
         """What to call in place of Megatron's forward-backward function, when `done` steps have been made."""
         if invariance := self.invariance:
+            if len(self.job.batch_sizes) > 1:
+                count = samplers.scheduled_batch_size() // self.job.micro_batch_size
+                invariance.resize(count, self._state.model, self._state.optimizer)
             schedule = functools.partial(self._invariant, invariance, schedule, done)
         if self.settings.run_dir:
             schedule = functools.partial(self._with_the_data_digest, schedule)

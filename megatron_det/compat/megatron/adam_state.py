@@ -172,17 +172,25 @@ def _count_steps_of_empty_groups(patches: Patches) -> None:
 def _load_beside_empty_groups(patches: Patches) -> None:
     """Main weights are saved as a list for each group. An empty list is set apart, and a load cannot merge it back."""
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
+    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
     from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params as Optimizer
 
     key = "fp32_from_fp16_params"
 
     @patches.around(Optimizer, "sharded_state_dict")
-    def by_index(describe: Any, *args: Any, **kwargs: Any) -> Any:
-        described = describe(*args, **kwargs)
-        if not all(groups := described[key]):
+    def by_index(describe: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        described = describe(self, *args, **kwargs)
+        if not all(groups := described[key]) and not hasattr(self, "is_layer_wise"):
             populated = {index: group for index, group in enumerate(groups) if group}
             described[key] = populated or LocalNonpersistentObject(groups)
         return described
+
+    @patches.around(LayerWiseDistributedOptimizer, "sharded_state_dict")
+    def left_to_it(describe: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        with Patches() as inside:  # It does the same itself, and needs the lists for that.
+            for link in self.chained_optimizers:
+                inside.set(link, "is_layer_wise", True)
+            return describe(self, *args, **kwargs)
 
     @patches.around(Optimizer, "load_state_dict")
     def as_lists(load: Any, self: Any, state_dict: dict[str, Any]) -> None:

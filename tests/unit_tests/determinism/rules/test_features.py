@@ -70,7 +70,7 @@ REFUSED = [
     (LAYOUT, {"optimizer_offload_fraction": 0.5, "optimizer_cpu_offload": True}),
     (LAYOUT, {"data_parallel_random_init": True}),
     (LAYOUT, {"dataloader_type": "cyclic", "data_sharding": False}),
-    (LAYOUT, {"reset_attention_mask": True, "create_attention_mask_in_dataloader": True}),
+    (LAYOUT, {"reset_attention_mask": True, "pipeline_model_parallel_size": 3}),
     (LAYOUT, {"non_persistent_ckpt_type": "local"}),
     (LAYOUT, {"ckpt_format": "torch", "save": "d"}),
     (LAYOUT, {"optimizer": "sgd"}),

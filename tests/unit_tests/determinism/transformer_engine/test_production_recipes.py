@@ -1,6 +1,10 @@
 """What production recipes switch on: ranks train, and one process goes on from their checkpoint."""
 
+import argparse
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,11 +12,12 @@ import torch
 from megatron_det.compat.patches import Patches
 from megatron_det.invariance.hooks import layer_calls
 from megatron_det.invariance.randomness import Streams
+from megatron_det.records.run import load_run
 from megatron_det.runtime.dispatchers import VARIABLE
 
 from ..trainer.runs import DROPOUT, PP2, steps
 from .captured import with_graphs
-from .recipes import DEEPSEEK, EP, EXPERTS, LLAMA, OVERLAP, SHARDED, launch
+from .recipes import DEEPSEEK, ENGINE, EP, EXPERTS, LLAMA, OVERLAP, SCRIPT, SHARDED, launch
 
 SMALL = (
     f"{LLAMA} {DROPOUT} --train-iters 3 --global-batch-size 4 --seq-length 32 --max-position-embeddings 32"
@@ -31,7 +36,11 @@ CURRENT = "--reference-layout current"
 
 # The job's flags, and those of its layout on four ranks.
 JOBS = {
-    "mxfp8": (f"{MXFP8} {PRECISION_AWARE}", OVERLAP),
+    "deepseek": (
+        f"{DEEPSEEK} {FLEX} hybridep --moe-router-topk 3 --qk-head-dim 16 --qk-pos-emb-head-dim 32 --v-head-dim 16 "
+        f"--q-lora-rank 32 --kv-lora-rank 32 {MXFP8} {PRECISION_AWARE}",
+        f"--expert-model-parallel-size 4 {OVERLAP}",
+    ),
     "mamba": (f"{MAMBA} {PRECISION_AWARE} --te-rng-tracker", f"{PP2} {OVERLAP}"),
     "nvfp4": (NVFP4, PP2),
     "offload": (OFFLOAD, "--ddp-reduce-scatter-with-fp32-accumulation"),
@@ -60,7 +69,11 @@ def test_one_process_continues_with_the_same_bits(name, tmp_path, device):
     whole = run(tmp_path, "whole", 4, f"{flags} {layout} {CURRENT} --save {tmp_path}/saves --save-interval 2")
     flags += f" --load {tmp_path}/saves --ckpt-step 2"
     assert run(tmp_path, "continued", 1, f"{flags} --layout-invariant") == whole[2:]
-    assert_close(*run(tmp_path, "control", 1, f"{flags} --deterministic-collectives --no-load-rng"), whole[2])
+    # Plain Megatron cannot load the optimizer at another EP size.
+    other = (
+        "--reference-layout dp=4,ep=2" if name == "deepseek" else "--deterministic-collectives --no-load-rng"
+    )
+    assert_close(*run(tmp_path, "control", 1, f"{flags} {other}"), whole[2])
 
 
 def test_nvfp4_rounds_with_numbers_that_follow_the_stage_unless_it_is_seeded(tmp_path, device):
@@ -112,3 +125,53 @@ def test_hybrid_eps_domain_is_kept_and_a_resume_in_another_is_told(tmp_path, dev
     said, _ = launch(4, f"{SMALL} {flags} --load {saves} --ckpt-step 1 --run-dir {tmp_path}/other")
     assert any("hybrid_ep_domain was 2 and is 4" in text for text in said)
     assert_close(*steps(tmp_path / "other"), whole[1])
+
+
+def _for_a_schedule_and_short_documents():
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+
+    MockGPTLowLevelDataset.max_sequence_length = 12
+
+    @Patches().around(argparse.ArgumentParser, "parse_args")
+    def without_a_batch_size(parse, parser, words=None):
+        """The example script has one among its defaults, and a schedule excludes it."""
+        return parse(parser, re.sub(r"--global-batch-size \d+", "", " ".join(words or sys.argv[1:])).split())
+
+
+def test_a_batch_size_schedule_document_masks_and_full_validation(tmp_path, device):
+    flags = f"{SMALL} --step-batch-size-schedule 0:3,90:6 --train-iters 6 --exit-interval 3 --full-validation"
+    flags += " --transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --eval-interval 2"
+    flags += " --multiple-validation-sets"  # Without it, Megatron 0.21 fails in a full validation.
+
+    def trained(name, ranks, more):
+        launch(
+            ranks, f"{flags} {more} --run-dir {tmp_path / name}", before=_for_a_schedule_and_short_documents
+        )
+        return steps(tmp_path / name)
+
+    resets = "--reset-attention-mask --reset-position-ids"
+    job = trained("job", 3, f"{resets} {CURRENT}")
+    assert [line["batch-size"] for line in job] == [3, 6, 6] and "validation lm loss" in job[1]
+    replay = f"{resets} --reference-layout dp=3,ep=1"
+    assert trained("replay", 1, replay) == job
+    trained(
+        "resumed", 1, f"{replay} --save {tmp_path}/saves --save-interval 9"
+    )  # It ends where the size changes.
+    assert trained("resumed", 1, f"{replay} --load {tmp_path}/saves") == job
+    assert (
+        trained("control", 1, "--reference-layout dp=3 --exit-interval 1")[0]["lm loss"] != job[0]["lm loss"]
+    )
+
+
+def test_the_benchmark_times_a_script_and_keeps_its_record(tmp_path, device):
+    flags = f"{SCRIPT} {ENGINE} {SMALL} {MAMBA} {CURRENT} --rounds 2 --warmup 1 --max-ratio 99 --run-dir {tmp_path}"
+    command = [sys.executable, "-m", "megatron_det", "bench", "step", "--json", *flags.split()]
+    (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
+    assert len(result["rounds"]) == 2 and min(map(min, result["rounds"])) > 0
+    assert (
+        [each.name for each in tmp_path.glob("*/*")] == [result["variant"]] == ["reference-layout(current)"]
+    )
+    record = load_run(next(tmp_path.glob("*/*")))
+    assert (
+        list(record.steps) == [1, 2, 3, 4] and "Mamba layers" in record.launches[0]["not_verified_on_a_gpu"]
+    )
