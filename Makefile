@@ -1,6 +1,6 @@
 # Each target does its own set-up. PYTHON picks the CI environment: 3.11 is the oldest, 3.12 and later the newest.
 # CI_ENV=te, with Python 3.12, is the newest with Transformer Engine over stand-in kernels.
-# CI_ENV=trainers, with Python 3.12, has Megatron-Bridge, Hugging Face's Trainer and Ray.
+# CI_ENV=trainers, with Python 3.12, has Megatron-Bridge, ms-swift, Hugging Face's Trainer and Ray.
 PYTHON ?= python3
 CI_ENV := $(shell $(PYTHON) -c 'import sys; print("oldest" if sys.version_info < (3, 12) else "newest")')
 VENV ?= .venv-$(CI_ENV)

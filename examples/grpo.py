@@ -145,11 +145,14 @@ class Worker:
 
     def train(self, samples):
         batches = self.microbatches(samples)
-        for name, model in (("reference", [self.reference.eval()]), ("old", [self.model[0].eval()])):
-            with torch.no_grad():
-                found = run_schedule(score, model, batches, forward_only=True, collect_non_loss_data=True)
-            for batch, values in zip(batches, found, strict=True):
-                batch[name] = values
+        with torch.no_grad():
+            options = {"forward_only": True, "collect_non_loss_data": True}
+            scores = [
+                run_schedule(score, [each.eval()], batches, **options)
+                for each in (self.reference, *self.model)
+            ]
+        for batch, reference, old in zip(batches, *scores, strict=True):
+            batch.update(reference=reference, old=old)
         self.model[0].train().zero_grad_buffer()
         self.optimizer.zero_grad()
         run_schedule(policy_loss, self.model, batches)

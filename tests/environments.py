@@ -21,6 +21,7 @@ HOMES = {
     "megatron.bridge": "trainers",
     "transformers": "trainers",
     "ray": "trainers",
+    "swift": "trainers",
 }
 # Tests that carry no marker of their own, by a part of their id.
 _UNMARKED = {

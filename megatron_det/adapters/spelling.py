@@ -1,7 +1,6 @@
 """Our refusals name Megatron-LM's flags. These put them as another trainer's users would type them."""
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -48,8 +47,3 @@ def _spelling(spell: Callable[[str, str], str | None]) -> Iterator[None]:
         yield
     except DeterminismError as error:
         raise DeterminismError(_FLAG.sub(replace, text) for text in error.violations) from None
-
-
-def say_once(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"megatron-det: {text}", file=sys.stderr, flush=True)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import importlib
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +92,7 @@ def source_of(args: Any) -> configuration.Source:
             elif name != "load":
                 more[name] = value
 
-    return configuration.Source(read, write)
+    return configuration.Source(read, write, has_recipes=True)
 
 
 def _checkpoints(output_dir: str) -> dict[int, Path]:
@@ -113,11 +112,6 @@ def __post_init__(loop: Loop, call: Call, given: Given) -> None:
                 configuration.move_the_files(source)
         call()
 
-    fusion = "cross_entropy_loss_fusion"
-    is_chosen = any(word.replace("-", "_").startswith(f"__{fusion}") for word in sys.argv)
-    if loop.run.settings.guarantee and args.cross_entropy_loss_fusion and not is_chosen:
-        args.cross_entropy_loss_fusion = False
-        spelling.say_once(f"--{fusion} is ms-swift's default, and does not repeat. It is now false.")
     loop.run.configure(source, validate)
     if loop.run.job.guarantee == Guarantee.LAYOUT:
         _check_for_invariance(args, loop.run.job.reference_layout)

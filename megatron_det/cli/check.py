@@ -51,6 +51,11 @@ def main(argv: Sequence[str]) -> int:
     flags, rest = parser.parse_known_args(argv)
     if not argv:
         parser.error("give a script, a case or flags")
+    if rest[:1] == ["-m"]:
+        raise InputError(
+            "check cannot read the command line of a trainer that runs as a module, as ms-swift and verl do. "
+            "`run` refuses such a job before its first step, so try a small one under `megatron-det verify -m`."
+        )
     ranks, as_json = vars(flags).pop("nproc"), vars(flags).pop("json")
     paths = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
     script, cases = _script_and_cases(paths)

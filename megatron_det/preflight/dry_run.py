@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from megatron_det.compat import probes
+from megatron_det.compat.imports import when_imported
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu import startup
@@ -127,7 +128,7 @@ class _DryRun:
     def __init__(self, script: str | None, validate: scripts.Hook, gaps: list[str], patches: Patches) -> None:
         import torch.distributed as dist
 
-        from megatron_det.adapters import bridge
+        from megatron_det.adapters import attachment, bridge
 
         self._script, self._validate, self._gaps, self._patches = script, validate, gaps, patches
         self._start = len(gaps)
@@ -145,6 +146,8 @@ class _DryRun:
         patches.set(restart, "maybe_wrap_for_inprocess_restart", lambda pretrain: (pretrain, None))
         scripts.skip_help_texts(patches)
         patches.set(dist, "init_process_group", self._start_no_rank)
+        when_imported(patches, "ray", lambda ray: patches.wrap(ray, "init", self._start_no_rank))
+        patches.set(attachment, "current", self._cannot_read)
         answer_for_a_node(patches)
         for name in [name for name in vars(_training("global_vars")) if name.startswith("_GLOBAL_")]:
             patches.set(_training("global_vars"), name, None)
@@ -250,7 +253,13 @@ class _DryRun:
         if self.args is not None:
             self._stop_before("starts its ranks")
         raise InputError(
-            f"{self._script} starts its ranks before it gives its settings to megatron.training. {_OTHER}"
+            f"{self._script} starts its ranks before it gives its settings to megatron.training, so check cannot "
+            f"read them. {_OTHER}"
+        )
+
+    def _cannot_read(self) -> NoReturn:
+        raise InputError(
+            f"{self._script} has an adapter of its own, whose settings check cannot read. {_OTHER}"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from megatron_det.errors import InputError
 from megatron_det.numerics.ulp import Distance, same_bits, ulp_distance
 from megatron_det.records import coverage, fingerprint
-from megatron_det.records.metrics import DATA, STATE, in_order, is_evaluation, is_measurement
+from megatron_det.records.metrics import DATA, FORWARD_DATA, STATE, in_order, is_evaluation, is_measurement
 from megatron_det.records.run import FINISHED, FORMAT_VERSION, Run
 from megatron_det.records.steps import Line, Value, describe_steps, paired
 from megatron_det.text import count_of, printable
@@ -118,15 +118,16 @@ class Comparison:
     def same_data(self) -> bool | None:
         """Whether the runs had the same microbatches, up to their first difference. None if a record does not say."""
         step = self.first.step if self.first else self.steps[-1]
-        a, b = (run.steps[step].get(DATA) for run in (self.a, self.b))
-        return a == b if isinstance(a, str) and isinstance(b, str) else None
+        if not all(isinstance(run.steps[step].get(DATA), str) for run in (self.a, self.b)):
+            return None
+        return not self.first or self.first.metric not in (DATA, FORWARD_DATA)
 
     @property
     def about_the_data(self) -> str | None:
         if not self.first or self.same_data is None:
             return None
         if self.same_data:
-            return "The data was the same up to and including that step."
+            return "The data was the same up to that point."
         return (
             "The data differed: that step consumed other microbatches. Check the dataset, its shuffle, the "
             "tokenizer, the batch sizes and any rollout."

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 STATE, AUX_STATE = "state", "aux-state"
 DIGESTS = (STATE, AUX_STATE)
-DATA, OUTPUTS = "data", "forward-only"
-INPUTS = (DATA, OUTPUTS)
+DATA, FORWARD_DATA, OUTPUTS = "data", "forward-only-data", "forward-only"
+INPUTS = (FORWARD_DATA, OUTPUTS, DATA)
 """Digests of what a step consumed. A trainer's own metric may have such a name, and is then a number."""
 FINAL_STATE, OTHER_MODULES = "final-state", "other-modules"
 FINAL_DIGESTS = (FINAL_STATE, OTHER_MODULES)
@@ -15,16 +15,8 @@ FINAL_DIGESTS = (FINAL_STATE, OTHER_MODULES)
 
 _EVALUATIONS = ("validation ", "test ")
 # The order in which a step computes them. Other metrics come after the loss, and evaluation results last.
-_ORDER = {
-    DATA: -2,
-    OUTPUTS: -1,
-    "lm loss": 0,
-    "grad-norm": 2,
-    "num-zeros": 3,
-    "params-norm": 4,
-    STATE: 5,
-    AUX_STATE: 6,
-}
+_ORDER = {FORWARD_DATA: -3, OUTPUTS: -2, DATA: -1}
+_ORDER |= {"lm loss": 0, "grad-norm": 2, "num-zeros": 3, "params-norm": 4, STATE: 5, AUX_STATE: 6}
 _MEASURED = {"time", "throughput", "mem", "memory"}
 # A name such as "memory loss" or "time-embedding-norm" is a result, whatever other words it has.
 _COMPUTED = {

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from megatron_det.numerics.digest import MASK, Digests
-from megatron_det.records.metrics import DATA, OUTPUTS
+from megatron_det.records.metrics import DATA, FORWARD_DATA, INPUTS, OUTPUTS
 from megatron_det.records.steps import Line
 
 Numbering = Callable[[int], int]
@@ -29,34 +29,38 @@ class Microbatches:
     """
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[_Sum]] = {DATA: [], OUTPUTS: []}
+        self._sums: dict[str, list[_Sum]] = {name: [] for name in INPUTS}
         self._passes: collections.Counter[str] = collections.Counter()
         self._means = {"step": _Means(), "evaluation": _Means()}
 
     def reading(self, iterators: Any, numbering: Numbering) -> Any:
         """What to give a training pass in place of its `data_iterator`, which may be a list of them."""
         self._passes[DATA] += 1
-
-        def watched(iterator: Any) -> Any:
-            if not any(hasattr(iterator, name) for name in _READS):
-                return iterator
-            return _Iterator(iterator, self._new_sum(DATA, numbering).add)
-
-        return list(map(watched, iterators)) if isinstance(iterators, list) else watched(iterators)
+        return _watched(iterators, self._passes[DATA], numbering, self._sums[DATA])
 
     def trained(self, reports: Sequence[Any]) -> None:
-        """One rank of each tensor-parallel group passes what the schedule returned, here and below."""
+        """What the schedule returned, from one rank of each tensor-parallel group."""
         self._means["step"].add(reports)
 
-    def inferred(self, reports: Sequence[Any], numbering: Numbering, *, has_no_loss: bool) -> None:
-        """A forward-only pass that reports nothing but losses is an evaluation. Any other feeds the next step."""
-        if has_no_loss or any(_size(leaf) > 2 for _, leaf in _leaves(reports)):
-            self._passes[OUTPUTS] += 1
-            total = self._new_sum(OUTPUTS, numbering)
+    def inferring(
+        self, run: Callable[[Any], Sequence[Any]], iterators: Any, numbering: Numbering, *, has_no_loss: bool
+    ) -> Sequence[Any]:
+        """Make a forward-only pass with `run(iterators)`, on one rank of each tensor-parallel group.
+
+        One that reports nothing but losses is an evaluation. Any other feeds the next step.
+        """
+        read: list[_Sum] = []
+        turn = self._passes[OUTPUTS] + 1
+        reports = run(_watched(iterators, turn, numbering, read))
+        if reports and (has_no_loss or any(_size(leaf) > 2 for _, leaf in _leaves(reports))):
+            self._passes[OUTPUTS], outputs = turn, _Sum(turn, numbering)
             for report in reports:
-                total.add(report)
+                outputs.add(report)
+            self._sums[FORWARD_DATA] += read
+            self._sums[OUTPUTS].append(outputs)
         else:
             self._means["evaluation"].add(reports)
+        return reports
 
     def take(self) -> dict[str, Any]:
         """This rank's contribution since the last call, for `of_the_step` and `of_evaluations`."""
@@ -68,7 +72,7 @@ class Microbatches:
     @staticmethod
     def of_the_step(contributions: Sequence[Mapping[str, Any]]) -> Line:
         line: Line = dict(_Means.combine([each.get("step", {}) for each in contributions]))
-        for name in (DATA, OUTPUTS):
+        for name in INPUTS:
             if sums := {value for each in contributions for value in each.get(name, ()) if value}:
                 line[name] = f"{sum(sums) & MASK:016x}"
         return line
@@ -78,9 +82,15 @@ class Microbatches:
         means = _Means.combine([each.get("evaluation", {}) for each in contributions])
         return {f"validation {name}": value for name, value in means.items()}
 
-    def _new_sum(self, name: str, numbering: Numbering) -> "_Sum":
-        self._sums[name].append(_Sum(self._passes[name], numbering))
-        return self._sums[name][-1]
+
+def _watched(iterators: Any, turn: int, numbering: Numbering, sums: list["_Sum"]) -> Any:
+    def watch(iterator: Any) -> Any:
+        if not any(hasattr(iterator, name) for name in _READS):
+            return iterator
+        sums.append(_Sum(turn, numbering))
+        return _Iterator(iterator, sums[-1].add)
+
+    return list(map(watch, iterators)) if isinstance(iterators, list) else watch(iterators)
 
 
 class _Iterator:

@@ -35,6 +35,8 @@ class Source:
     """Whether it does so itself, and loads a rank's share of a batch however unequal the shares are."""
     has_recipes: bool = False
     """Whether it switches fusions on by itself, so that only those on the command line are the user's choice."""
+    is_built: bool = False
+    """Whether these are the settings of a model that exists already, so that we can change none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,8 @@ def configure(
         source.write(jobs.defaults(given))
     # Megatron's own check of this flag disagrees with NCCL's grammar. Ours takes its place.
     source.write({"deterministic_mode": False})
-    source.write(switches.before_validation(given, gpu=stack.gpu_in_use()))
+    if not source.is_built:
+        source.write(switches.before_validation(given, gpu=stack.gpu_in_use()))
     result = validate()
     if source.has_recipes:
         source.write(switches.of_a_recipe(Job.of(source.read() | ours), sys.argv))

@@ -65,21 +65,26 @@ class Loop:
         return self._dynamic.ranks
 
     def forward_backward(self, schedule: Schedule, arguments: dict[str, Any]) -> Any:
-        is_training = not arguments.get("forward_only")
-        if is_training and not self._trained:
-            self._take_over()
-        reports = (self._train if is_training else self._infer)(schedule, dict(arguments))
-        if self.run.settings.run_dir and not ((tp := places.group_of(arguments, "tp")) and tp.rank()):
-            if not is_training:
-                count, has_no_loss = (
-                    arguments["num_microbatches"],
-                    arguments.get("collect_non_loss_data", False),
-                )
-                mine = self._dynamic.places(count) if self._dynamic else places.share(arguments)
-                self.run.seen.inferred(reports, places.numbering(mine), has_no_loss=has_no_loss)
-            elif self._trained:
-                self.run.seen.trained(reports)
-        return reports
+        run = self.run
+        reports_here = run.settings.run_dir and not ((tp := places.group_of(arguments, "tp")) and tp.rank())
+        if not arguments.get("forward_only"):
+            if not self._trained:
+                self._take_over()
+            reports = self._train(schedule, arguments)
+            if reports_here and self._trained:
+                run.seen.trained(reports)
+            return reports
+        if not reports_here:
+            return self._infer(schedule, arguments)
+        mine = (
+            self._dynamic.places(arguments["num_microbatches"]) if self._dynamic else places.share(arguments)
+        )
+        return run.seen.inferring(
+            lambda iterators: self._infer(schedule, arguments | {"data_iterator": iterators}),
+            arguments["data_iterator"],
+            places.numbering(mine),
+            has_no_loss=bool(arguments.get("collect_non_loss_data")),
+        )
 
     def _train(self, schedule: Schedule, arguments: dict[str, Any]) -> Any:
         chunk = chunks_of(arguments["model"])[0]
@@ -140,9 +145,11 @@ class Loop:
             "seed": gather_objects(self._seed)[0],
         }
         configs = built.configs(own.model, own.optimizer)
-        run.configure(Source(settings.copy, settings.update, seeds_each_step=True), lambda: None)
+        run.configure(
+            Source(settings.copy, settings.update, seeds_each_step=True, is_built=True), lambda: None
+        )
         self._program.has_a_trainer = False  # it names the backends of its groups as any program does
-        if dynamic := run.splits_its_own_batches():
+        if dynamic := run.was_built():
             dynamic.attach(own.model, own.optimizer)
         self._dynamic = dynamic
         if folder:

@@ -102,8 +102,7 @@ class Run:
         """
         self._claims.hold(job := self.current_job())
         assert self._configured
-        if found := dispatchers.prepare(job, groups, self._patches):
-            self._configured = dataclasses.replace(self._configured, ours={**self._configured.ours, **found})
+        self._keep(dispatchers.prepare(job, groups, self._patches))
         if job.guarantee == Guarantee.LAYOUT or job.settings.get("job_dir"):
             self._replay = Replay(job)
         if job.guarantee < Guarantee.LAYOUT:
@@ -129,11 +128,12 @@ class Run:
         ):
             yield
 
-    def splits_its_own_batches(self) -> DynamicInvariance | None:
+    def was_built(self) -> DynamicInvariance | None:
         """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
+        self._keep(dispatchers.prepare(self.job, None, self._patches))
         if self.job.guarantee < Guarantee.LAYOUT:
             return None
-        assert self._configured and self.job.gradient_grid is not None
+        assert self.job.gradient_grid is not None
         invariance = DynamicInvariance(
             ProcessGroupCollection.use_mpu_process_groups(),
             seed=self.job.seed,
@@ -141,10 +141,14 @@ class Run:
             reference_layout=self.job.changed(metadata_file.to_adopt(self.job)).reference_layout,
         )
         self._patches.on_undo(invariance.detach)
-        ours = {**self._configured.ours, "reference_layout": invariance.reference_layout}
-        self._configured = dataclasses.replace(self._configured, ours=ours)
+        self._keep({"reference_layout": invariance.reference_layout})
         self.invariance, self._has_its_data = invariance, True
         return invariance
+
+    def _keep(self, settings: Mapping[str, Any]) -> None:
+        """Add to the settings that the record and the checkpoints get."""
+        assert self._configured
+        self._configured = dataclasses.replace(self._configured, ours={**self._configured.ours, **settings})
 
     def built(self, state: State) -> None:
         self._state = state

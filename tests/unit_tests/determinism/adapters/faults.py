@@ -1,5 +1,6 @@
 """What is planted in every trainer's forward pass. The variable FAULT chooses."""
 
+import itertools
 import json
 import os
 import signal
@@ -18,6 +19,9 @@ _PACKAGES = (
     "torch.autograd",
     "torch._tensor",
 )
+
+
+_calls = itertools.count()
 
 
 def functions():
@@ -62,10 +66,12 @@ def _forward(forward):
         _before(module)
         result = forward(module, *args, **kwargs)
         fault = os.environ.get("FAULT")
-        if fault not in ("racing kernel", "wrong scale") or torch.are_deterministic_algorithms_enabled():
+        if fault == "state outside the checkpoint":
+            scale = 1 + next(_calls) / 64
+        elif fault not in ("racing kernel", "wrong scale") or torch.are_deterministic_algorithms_enabled():
             return result
-        scale = 1 + int.from_bytes(os.urandom(4)) / 2**36  # as a kernel with atomic additions does, on a GPU
-        scale = 1.25 if fault == "wrong scale" else scale
+        else:  # the second as a kernel with atomic additions does, on a GPU
+            scale = 1.25 if fault == "wrong scale" else 1 + int.from_bytes(os.urandom(4)) / 2**36
         return (result[0] * scale, *result[1:]) if isinstance(result, tuple) else result * scale
 
     return planted

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ from megatron_det.collectives import backends, is_fixed_order
 from megatron_det.numerics.ordered_sum import ordered_sum
 from megatron_det.records.run import load_run
 from megatron_det.testing import run_on_ranks
+from megatron_det.testing.ranks import RankError
 
 from ..collectives import strict
 from ..integrations.test_examples import EXAMPLES
@@ -45,25 +47,22 @@ def _train(flags, save=None, load=None, change=None, dropout=0.1):
     if change == "a critic":
         critic, its_optimizer = grpo.trainable(grpo.build_model(dropout))
     found = []
-    try:
-        for rollout in range(worker.load(load) if load else 0, 4):
-            samples = worker.generate(rollout)
-            if (rollout, change) == (2, "a token"):
-                samples[-1][0][-1] ^= 1
-            if (rollout, change) == (2, "the reference"):
-                worker.reference.output_layer.weight.data[0, 0] += 1e-3
-            with grpo.on_the_host(critic[0]) if change == "a critic" else contextlib.nullcontext():
-                found.append(worker.train(samples))
-            if change == "a critic":
-                actor = worker.model, worker.optimizer
-                worker.model, worker.optimizer = critic, its_optimizer
-                with grpo.on_the_host(actor[0][0]):
-                    worker.train(samples)
-                worker.model, worker.optimizer = actor
-            if save and rollout == 1:
-                worker.save(save, 2)
-    except megatron_det.DeterminismError as error:
-        return found, str(error)
+    for rollout in range(worker.load(load) if load else 0, 4):
+        samples = worker.generate(rollout)
+        if (rollout, change) == (2, "a token"):
+            samples[-1][0][-1] ^= 1
+        if (rollout, change) == (2, "the reference"):
+            worker.reference.output_layer.weight.data[0, 0] += 1e-3
+        with grpo.on_the_host(critic[0]) if change == "a critic" else contextlib.nullcontext():
+            found.append(worker.train(samples))
+        if change == "a critic":
+            actor = worker.model, worker.optimizer
+            worker.model, worker.optimizer = critic, its_optimizer
+            with grpo.on_the_host(actor[0][0]):
+                worker.train(samples)
+            worker.model, worker.optimizer = actor
+        if save and rollout == 1:
+            worker.save(save, 2)
     megatron_det.detach()
     return found
 
@@ -71,7 +70,7 @@ def _train(flags, save=None, load=None, change=None, dropout=0.1):
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
     def run(ranks, flags, **options):
-        folder = tmp_path_factory.mktemp("run")
+        folder = run.folder = tmp_path_factory.mktemp("run")
         given = [options.get(name) for name in ("save", "load", "change")]
         flags = flags and f"{flags} --run-dir {folder}"
         run.result = run_on_ranks(_train, ranks, flags, *given, options.get("dropout", 0.1), backend=None)
@@ -120,7 +119,7 @@ def test_a_resume_goes_on_with_the_steps_numbers(train, tmp_path):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ("a token", "step 3 in data.\nThe data differed"),
+        ("a token", "step 3 in forward-only-data.\nThe data differed"),
         ("the reference", "step 3 in forward-only.\nThe data was the same"),
     ],
 )
@@ -144,9 +143,9 @@ def test_diff_says_first_whether_the_data_was_the_same(job, train, capsys, chang
     ],
 )
 def test_what_cannot_hold_is_refused_before_the_first_step(train, flags, change, message):
-    folder = train(1, flags, change=change)
-    made, error = train.result[0]
-    assert made == [] and message in error and not (folder / "steps.jsonl").exists()
+    with pytest.raises(RankError, match=re.escape(message)):
+        train(1, flags, change=change)
+    assert not (train.folder / "steps.jsonl").exists()
 
 
 def test_an_actor_and_a_critic_take_turns_on_the_device(job, train):
@@ -191,7 +190,14 @@ def _replace_the_default_group(store, rank):
     """Megatron's groups of one rank stay registered, which slime sees to by wrapping them too."""
     world = dist.distributed_c10d._world
     tables = world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config
-    kept = [{group: value for group, value in table.items() if group.size() == 1} for table in tables]
+    kept = [
+        {
+            group: value
+            for group, value in table.items()
+            if isinstance(group, dist.ProcessGroup) and group.size() == 1
+        }
+        for table in tables
+    ]
     dist.destroy_process_group()
     dist.init_process_group("nccl", store=store, rank=rank, world_size=3)
     for table, entries in zip(tables, kept, strict=True):

@@ -38,6 +38,40 @@ def test_ray_actors(verify):
     assert (status, report["steps"]["count"]) == (0, 5)
 
 
+@pytest.mark.needs("ray")
+def test_a_grpo_loop_on_ray_repeats_and_resumes(tmp_path, capsys):
+    """Each launch has a cluster of its own. adapters/test_loops.py has the replays and the negative controls."""
+
+    def run(folder, *flags):
+        ours = ["--deterministic-collectives", "--run-dir", folder]
+        command = [sys.executable, "-m", "megatron_det", "run", EXAMPLES / "grpo.py", *ours, *flags]
+        subprocess.run(command, cwd=tmp_path, check=True, timeout=400)
+        return load_run(tmp_path / folder)
+
+    whole = run("whole")
+    run("parts", "--rollouts", "2", "--save", "saved")
+    parts = run("parts", "--load", "saved")
+    assert (
+        whole.header["guarantee"] == "deterministic-collectives" and whole.header["launches"][0]["ranks"] == 3
+    )
+    assert [launch["resumed_from"] for launch in parts.launches] == [0, 2]
+    assert len({line["state"] for line in parts.steps.values()}) == 4
+    assert main(["diff", str(whole.path), str(parts.path)]) == 0
+    assert (
+        "4 steps (1 to 4): forward-only-data, forward-only, data, loss, grad-norm, state"
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.needs("ray")
+@pytest.mark.parametrize("script", ["grpo.py", "own_loop_adapter.py"])
+def test_check_starts_no_cluster_and_says_that_it_cannot_read_a_loop(script):
+    done = subprocess.run(
+        [sys.executable, "-m", "megatron_det", "check", EXAMPLES / script], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "cannot read" in done.stderr, done.stderr
+
+
 @pytest.mark.needs("megatron.bridge")
 def test_a_copy_of_the_bridge_example_saves_and_verify_leaves_its_checkpoint_alone(verify, tmp_path):
     saves, script = tmp_path / "saves", tmp_path / "saving.py"
