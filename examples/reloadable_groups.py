@@ -5,16 +5,16 @@ import functools
 
 import torch.distributed as dist
 
-_wrappers = []
+SMALLEST = 2  # a smaller group holds no memory that is worth freeing
+made = []  # for each group, how to make it again, and its wrapper on the ranks that it has
 
 
 class ReloadableGroup(dist.ProcessGroup):
     """Megatron keeps this, while the group inside it comes and goes."""
 
-    def __init__(self, make):
-        self.make, self.group = make, make()
-        super().__init__(self.group.rank(), self.group.size())
-        _wrappers.append(self)
+    def __init__(self, group):
+        super().__init__(group.rank(), group.size())
+        self.group = group
 
     def __getattr__(self, name):
         return getattr(self.group, name)
@@ -32,12 +32,15 @@ def _unwrapping(function):
 
 
 def install():
-    """Wrap each new group that spans all ranks, which is enough for data parallelism."""
     new_group = dist.new_group
 
     def wrapped(ranks=None, **options):
         make = functools.partial(new_group, ranks, **options)
-        return ReloadableGroup(make) if len(ranks) == dist.get_world_size() > 1 else make()
+        group = make()
+        if len(ranks) < SMALLEST:
+            return group
+        made.append((make, ReloadableGroup(group) if dist.get_rank() in ranks else None))
+        return made[-1][1] or group
 
     dist.new_group = wrapped
     queries = "get_rank get_world_size get_backend get_global_rank get_process_group_ranks"
@@ -49,9 +52,12 @@ def install():
 @contextlib.contextmanager
 def released():
     dist.barrier()
-    for wrapper in _wrappers:
-        dist.destroy_process_group(wrapper.group)
-        wrapper.group = None
+    for _, wrapper in made:
+        if wrapper:
+            dist.destroy_process_group(wrapper.group)
+            wrapper.group = None
     yield
-    for wrapper in _wrappers:
-        wrapper.group = wrapper.make()
+    for make, wrapper in made:
+        group = make()
+        if wrapper:
+            wrapper.group = group

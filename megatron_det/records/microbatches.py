@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -193,7 +194,8 @@ class _Means:
                 report = {name: torch.stack([x, count]) for name, x in zip(report["keys"], sums, strict=True)}
             for path, leaf in _leaves(report):
                 if _size(leaf) in (1, 2):
-                    self._values[path[1:] or "loss"].append(_copy(leaf))
+                    name = re.sub(r"/\d+(?=/|$)", "", path)[1:]  # verl keeps each in a list
+                    self._values[name or "loss"].append(_copy(leaf))
 
     def as_json(self) -> dict[str, Any]:
         found = {}

@@ -166,18 +166,24 @@ def _held():
 
 
 def _cycles(folder):
-    """As slime does, it makes the default group again too, from a store that it keeps."""
-    grpo, worker = _worker(f"{COLLECTIVES} --run-dir {folder}")
+    """As slime does, it wraps every group, and makes the default one again too, from a store that it keeps."""
+    sys.path.insert(0, str(EXAMPLES))
+    import reloadable_groups as groups
+
+    groups.SMALLEST = 1
+    _, worker = _worker(f"{COLLECTIVES} --run-dir {folder}")
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    group, samples, held = worker.model[0].dp_group, worker.generate(0), []
+    group, samples, held = worker.model[0].dp_group, [([1, 2, 3 + index], 1.0) for index in range(3)], []
     terms = torch.randn(3, 2**16, generator=torch.Generator().manual_seed(0))
     worker.train(samples)
-    for cycle in range(100):
-        with grpo.reloadable_groups.released():
-            dist.destroy_process_group(dist.new_group([0, 1, 2]).group)
-            grpo.reloadable_groups._wrappers.pop()
-            if cycle % 10 == 0:
-                _replace_the_default_group(dist.PrefixStore(f"cycle {cycle}", store), rank)
+    with groups.released():
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", store=dist.PrefixStore("again", store), rank=rank, world_size=3)
+    worker.train(samples)
+    groups.made[:] = [each for each in groups.made if each[1] is group]
+    for _ in range(100):
+        with groups.released():
+            assert not is_fixed_order(group)
         dist.all_reduce(total := terms[rank].clone(), group=group)
         assert is_fixed_order(group) and torch.equal(total, _in_order(terms))
         held.append(_held())
@@ -186,31 +192,13 @@ def _cycles(folder):
     return held[10], held[-1], torch.equal(total, terms[2] + terms[1] + terms[0])
 
 
-def _replace_the_default_group(store, rank):
-    """Megatron's groups of one rank stay registered, which slime sees to by wrapping them too."""
-    world = dist.distributed_c10d._world
-    tables = world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config
-    kept = [
-        {
-            group: value
-            for group, value in table.items()
-            if isinstance(group, dist.ProcessGroup) and group.size() == 1
-        }
-        for table in tables
-    ]
-    dist.destroy_process_group()
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=3)
-    for table, entries in zip(tables, kept, strict=True):
-        table.update(entries)
-
-
 def test_groups_that_are_made_again_a_hundred_times_keep_their_order_and_leak_nothing(tmp_path):
     before = set(Path("/dev/shm").glob("*megatron*"))
     for early, late, has_another_order in run_on_ranks(_cycles, 3, tmp_path, backend=None):
         assert all(now <= then for then, now in zip(early, late, strict=True)), (early, late)
         assert not has_another_order
     assert set(Path("/dev/shm").glob("*megatron*")) <= before
-    assert load_run(tmp_path).finished and len(steps(tmp_path)) == 2
+    assert load_run(tmp_path).finished and len(steps(tmp_path)) == 3
 
 
 def _on_both_devices():
