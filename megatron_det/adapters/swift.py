@@ -31,6 +31,11 @@ _RENAMED = {
     "fp8_format": "fp8",
     "fp4_format": "fp4",
 }
+_SIZES = {
+    "tp": "tensor_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+}
 # They say where the job starts from, which `load` does for us.
 _STARTS = ("mcore_model", "mcore_adapter", "add_version")
 
@@ -130,11 +135,14 @@ def _check_for_invariance(args: Any, reference_layout: str | None) -> None:
         raise DeterminismError(
             f"ms-swift gives each of {layout.dp} ranks as many microbatches. Change dp= or --global_batch_size."
         )
-    if (layout.tp or 0) > args.tensor_model_parallel_size:
-        raise DeterminismError(
-            "ms-swift cuts its weights, adapters and padding to the TP size of the launch. "
-            f"Pass --tensor_model_parallel_size {layout.tp}."
-        )
+    for axis, name in _SIZES.items():
+        if (size := getattr(layout, axis) or (axis == "ep" or getattr(args, name))) != getattr(args, name):
+            raise DeterminismError(
+                "ms-swift cuts its weights, adapters and padding to the sizes of the launch, so only its "
+                f"data-parallel and pipeline sizes can differ from the reference layout's. Pass --{name} {size:d}"
+                + ", or --reference-layout current" * (axis == "ep" and not layout.ep)
+                + ", with ranks enough for that."
+            )
 
 
 def _ranks_that_sample(loop: Loop) -> int:

@@ -1,6 +1,5 @@
 """A reference layout for a trainer that splits each batch itself, into as many microbatches as it sees fit."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ class DynamicInvariance(LayoutInvariance):
     def __init__(self, groups: Any, *, seed: int, grid: int, reference_layout: str | None) -> None:
         asked = None if reference_layout == CURRENT else ReferenceLayout.parse(reference_layout)
         sizes = {axis: getattr(groups, axis).size() for axis in ("tp", "cp", "ep")}
+        sizes["etp"] = groups.expt_tp.size()
         if asked and not asked.dp:
             raise DeterminismError(
                 "This trainer splits each batch by its data-parallel ranks, so its bits follow their number. "
@@ -74,10 +74,10 @@ class DynamicInvariance(LayoutInvariance):
                 f"Under --reference-layout {self.reference_layout}, each of the {self._size} data-parallel ranks must "
                 "have as many microbatches in a step, and here they have not. Split for the largest count."
             )
-        if (total := most * self._size) != self._total or not self.is_attached_to(optimizer):
+        if not self.is_attached_to(optimizer):
             self.detach()
-            self._total, self._launch = total, dataclasses.replace(self._launch, microbatches=total)
             self.attach(model, optimizer)
+        self.resize(most * self._size, model, optimizer)
 
     def infer(self, schedule: Callable[..., Any], step: int, arguments: dict[str, Any]) -> Any:
         """A forward-only pass, on any model."""

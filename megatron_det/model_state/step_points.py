@@ -52,7 +52,11 @@ def place_of_a_shard(place: Mapping[str, Any], shard: int | None) -> Mapping[str
     if shard is None or not place.get("lockstep"):
         return place
     later, cp_rank = divmod(shard // place["tp"][1], place["cp"][1])
-    return {**place, "cp": [cp_rank, place["cp"][1]], "microbatches": [n + later for n in place["microbatches"]]}
+    return {
+        **place,
+        "cp": [cp_rank, place["cp"][1]],
+        "microbatches": [n + later for n in place["microbatches"]],
+    }
 
 
 def received_by(module: nn.Module) -> Any:

@@ -179,9 +179,7 @@ class Calls:
         number = self._passes[self._log.step, site]
         self._passes[self._log.step, site] += 1
         axes = step_points.place_of_a_shard(self._axes, site.place.shard)
-        microbatch = Microbatch(
-            number, axes, next(iter(tensors_in([received, named])), None), site.place
-        )
+        microbatch = Microbatch(number, axes, next(iter(tensors_in([received, named])), None), site.place)
         self.microbatch_size = microbatch.size
         for name, value in named.items():
             is_for_here = own.get("post_process" if name in _FOR_THE_LOSS else "pre_process") is not False

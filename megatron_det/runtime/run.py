@@ -132,6 +132,7 @@ class Run:
         """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
         self._keep(dispatchers.prepare(self.job, None, self._patches))
         if self.job.guarantee < Guarantee.LAYOUT:
+            self._replay = Replay(self.job) if self.job.settings.get("job_dir") else None
             return None
         assert self.job.gradient_grid is not None
         invariance = DynamicInvariance(
@@ -143,6 +144,7 @@ class Run:
         self._patches.on_undo(invariance.detach)
         self._keep({"reference_layout": invariance.reference_layout})
         self.invariance, self._has_its_data = invariance, True
+        self._replay = Replay(self.current_job())
         return invariance
 
     def _keep(self, settings: Mapping[str, Any]) -> None:
