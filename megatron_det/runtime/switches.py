@@ -1,7 +1,7 @@
 """Speed-ups that this launch cannot use, and that it does without. Nothing here imports torch."""
 
-import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -73,5 +73,5 @@ def _is_its_reference(job: Job) -> bool:
 
 def _said(job: Job, changes: dict[str, Any], text: str) -> dict[str, Any]:
     if os.environ.get("RANK", "0") == "0":
-        logging.getLogger("megatron_det").warning("megatron_det: %s", text)
+        print(f"megatron_det: {text}", file=sys.stderr, flush=True)  # a trainer may silence our logger
     return {name: value for name, value in changes.items() if job.settings.get(name)}
