@@ -28,7 +28,7 @@ def _script(flags, defaults, script):
         from megatron.training import arguments
 
         parse = arguments.parse_and_validate_args
-        arguments.parse_and_validate_args = lambda: parse(args_defaults=defaults)
+        arguments.parse_and_validate_args = lambda **own: parse(**{"args_defaults": defaults} | own)
         try:
             runpy.run_path(script, run_name="__main__")
         except SystemExit as ending:
