@@ -29,6 +29,11 @@ _STAGES = {
     **dict.fromkeys(("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"), False),
     **dict.fromkeys(("overlap_p2p_comm", "overlap_param_gather_with_optimizer_step"), False),
 }
+# Ways to spread work over the job's own ranks. None changes a bit.
+_PLAIN = {
+    **dict.fromkeys(("num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"), 1),
+    "deduplicate_dataloader_across_context_parallel": False,
+}
 PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 
 
@@ -48,10 +53,9 @@ class Choice:
     def changes(self, job: Job) -> dict[str, Any]:
         """To the job's settings, as the user gave them."""
         found: dict[str, Any] = {name: getattr(self.launch, axis) for axis, name in _NAMES.items()}
-        if not job.num_experts or not (job.expert_tensor_parallel_size or self.launch.etp != self.launch.tp):
-            found[_NAMES["etp"]] = job.expert_tensor_parallel_size and math.gcd(
-                job.expert_tensor_parallel_size, self.launch.tp
-            )
+        if self.launch.etp == self.launch.tp:
+            found[_NAMES["etp"]] = None
+        found |= {name: value for name, value in _PLAIN.items() if job.settings.get(name)}
         if levels := job.settings.get("hierarchical_context_parallel_sizes"):
             is_kept = self.launch.cp == math.prod(levels)
             found["hierarchical_context_parallel_sizes"] = (
@@ -70,15 +74,18 @@ def choose(job: Job, layout: ReferenceLayout) -> Choice | None:
         return None  # they were never the job's
     if _on(job, layout, Choice(own, job.pipeline_model_parallel_size, True), ranks):
         return None
+    job = job.changed(_PLAIN)
     found = filter(None, (_on(job, layout, each, ranks) for each in _candidates(job, layout)))
     return max(found, key=_preference, default=None)
 
 
-def fewest_ranks(job: Job, layout: ReferenceLayout) -> int:
-    """On which the job can be continued with its bits."""
+def fewest_ranks(job: Job, layout: ReferenceLayout, *, in_shards: bool = True) -> int:
+    """On which the job can be continued with its bits. `in_shards` is whether a rank can build several models."""
+    job = job.changed(_PLAIN)
     needs = (
         (math.lcm(each.launch.tp * each.launch.cp, each.launch.expert_shards) * each.pp, each)
         for each in _candidates(job, layout)
+        if in_shards or layout.placement(each.launch).is_megatrons
     )
     by_size = sorted(needs, key=lambda pair: pair[0])
     return next((ranks for ranks, each in by_size if _on(job, layout, each, ranks)), job.world_size)
@@ -108,6 +115,8 @@ def _on(job: Job, layout: ReferenceLayout, choice: Choice, ranks: int) -> Choice
     launch, pp = choice.launch, choice.pp
     dp, rest = divmod(ranks, launch.tp * launch.cp * pp)
     if rest or ranks % (launch.expert_shards * pp) or launch.microbatches % dp:
+        return None
+    if dp * launch.cp % (job.settings.get("num_distributed_optimizer_instances") or 1):
         return None
     launch = dataclasses.replace(launch, dp=dp)
     try:

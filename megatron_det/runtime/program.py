@@ -124,6 +124,10 @@ class Program:
                 "a loop on Megatron's schedules. Ask for --deterministic-collectives, or use "
                 "megatron_det.LayoutInvariance and start the script without `run`."
             )
+        if self._settings.job_dir:
+            raise InputError(
+                "--job-dir needs a loop on Megatron's schedules. Drop it, and use `megatron-det diff`."
+            )
         if self._settings.audit_kernels:
             raise InputError(
                 "--audit-kernels needs a loop on Megatron's schedules. Drop it, and use "

@@ -17,6 +17,7 @@ from megatron_det.compat import stack
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.invariance import launches
 from megatron_det.invariance.costs import Measured
+from megatron_det.invariance.hooks import language_models
 from megatron_det.invariance.reference import Launch, ReferenceLayout
 from megatron_det.model_state.shards import owned_shards
 from megatron_det.records.compare import line_differences
@@ -51,9 +52,7 @@ class Replay:
     def announce(self) -> None:
         """Before the model is built, which a replay that cannot fit never comes to."""
         job, measured = self._job, Measured.of(self._entry.get("measured"))
-        if not self._is_one:
-            _say(f"{count_of(launches.fewest_ranks(job, self._layout), 'rank')} can replay this job.")
-        elif measured:
+        if self._is_one and measured:
             placement, stages = self._layout.placement(self._launch), job.pipeline_model_parallel_size
             state = measured.state_bytes(
                 placement, self._launch, stages, sharded=job.use_distributed_optimizer
@@ -70,6 +69,12 @@ class Replay:
                 f"This replay will need about {_size(state)} on each rank for its state{more}."
                 + f" At the job's speed, a step will take about {seconds:.3g} s." * bool(seconds)
             )
+
+    def built(self, model: Any) -> None:
+        if not self._is_one:
+            in_shards = type(language_models.roots_of(model[0])[0]).__module__.startswith("megatron.core.")
+            ranks = launches.fewest_ranks(self._job, self._layout, in_shards=in_shards)
+            _say(f"{count_of(ranks, 'rank')} can replay this job.")
 
     def find_the_record(self, step: int, *, is_exact: bool) -> None:
         """Before the launch's own record begins. `is_exact` is whether the resume has found nothing changed."""

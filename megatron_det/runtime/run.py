@@ -103,12 +103,11 @@ class Run:
         self._claims.hold(job := self.current_job())
         assert self._configured
         self._keep(dispatchers.prepare(job, groups, self._patches))
-        if job.guarantee == Guarantee.LAYOUT or job.settings.get("job_dir"):
-            self._replay = Replay(job)
         if job.guarantee < Guarantee.LAYOUT:
             yield
             return
-        assert self._replay and job.gradient_grid is not None
+        assert job.gradient_grid is not None
+        self._replay = Replay(job)
         self._replay.announce()
         sharded.load_any_optimizer(self._patches)
         datasets.pad_as_the_reference(job, self._patches)
@@ -132,7 +131,6 @@ class Run:
         """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
         self._keep(dispatchers.prepare(self.job, None, self._patches))
         if self.job.guarantee < Guarantee.LAYOUT:
-            self._replay = Replay(self.job) if self.job.settings.get("job_dir") else None
             return None
         assert self.job.gradient_grid is not None
         invariance = DynamicInvariance(
@@ -156,6 +154,8 @@ class Run:
         self._state = state
         if self.invariance and state.optimizer is not None:
             self.invariance.attach(state.model, state.optimizer)
+            if self._replay:
+                self._replay.built(state.model)
 
     def load(self, state: State, read: Callable[[], int]) -> int:
         """`read` loads the job's own checkpoint, and returns the step after which the job goes on."""
@@ -210,6 +210,8 @@ class Run:
             self.program.stand_down()
         if not (self.settings.run_dir or self.settings.check_replicas):  # or the recorder does
             Claim(state.model, state.optimizer).check_everything(state.optimizer)
+        if job.settings.get("job_dir"):
+            self._replay = self._replay or Replay(job)
         if self._replay:
             self._replay.find_the_record(self._continuity.step, is_exact=self._continuity.is_exact)
         trackers.listen(self._auxiliary, self._patches)

@@ -15,6 +15,7 @@ class RunSettings:
     portable_cpu: bool = False
     audit_kernels: bool = False
     run_dir: str | None = None
+    job_dir: str | None = None
     digest_interval: int = 1
     trace: bool = False
     trace_steps: tuple[int, int | None] | None = None
@@ -31,7 +32,7 @@ class RunSettings:
 
     @classmethod
     def of(cls, args: object, **changes: Any) -> Self:
-        given = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)[1:]}
+        given = {field.name: getattr(args, field.name, field.default) for field in dataclasses.fields(cls)[1:]}
         return cls(**{"guarantee": Guarantee.of(args), **given, **changes})
 
     @property
