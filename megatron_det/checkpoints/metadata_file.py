@@ -119,7 +119,7 @@ def to_fit(job: Job) -> tuple[dict[str, Any], str]:
         layout = _spelled_out(ReferenceLayout.parse(then.get("reference_layout")), then)
     if not (choice := launches.choose(job, layout)):
         return {}, ""
-    return choice.changes(job), f"The job goes on with {count_of(job.world_size, 'rank')}, at {choice}."
+    return choice.changes(job, layout), f"The job goes on with {count_of(job.world_size, 'rank')}, at {choice}."
 
 
 def _settings_to_resume(job: Job) -> dict[str, Any]:

@@ -29,11 +29,9 @@ _STAGES = {
     **dict.fromkeys(("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"), False),
     **dict.fromkeys(("overlap_p2p_comm", "overlap_param_gather_with_optimizer_step"), False),
 }
-# Ways to spread work over the job's own ranks. None changes a bit.
-_PLAIN = {
-    **dict.fromkeys(("num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"), 1),
-    "deduplicate_dataloader_across_context_parallel": False,
-}
+_ONE_INSTANCE = dict.fromkeys(
+    ("num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"), 1
+)
 PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 
 
@@ -50,12 +48,12 @@ class Choice:
         sizes |= {"expert TP": launch.etp} if launch.etp != launch.tp else {}
         return ", ".join(f"{axis}={size}" for axis, size in sizes.items())
 
-    def changes(self, job: Job) -> dict[str, Any]:
+    def changes(self, job: Job, layout: ReferenceLayout) -> dict[str, Any]:
         """To the job's settings, as the user gave them."""
         found: dict[str, Any] = {name: getattr(self.launch, axis) for axis, name in _NAMES.items()}
-        if self.launch.etp == self.launch.tp:
+        if layout.etp is None and self.launch.etp == self.launch.tp:
             found[_NAMES["etp"]] = None
-        found |= {name: value for name, value in _PLAIN.items() if job.settings.get(name)}
+        found |= {name: value for name, value in _ONE_INSTANCE.items() if job.settings.get(name)}
         if levels := job.settings.get("hierarchical_context_parallel_sizes"):
             is_kept = self.launch.cp == math.prod(levels)
             found["hierarchical_context_parallel_sizes"] = (
@@ -70,18 +68,20 @@ class Choice:
 def choose(job: Job, layout: ReferenceLayout) -> Choice | None:
     """Other sizes than the job's, if its ranks cannot have those. Of all that work, a rank holds least on these."""
     own, ranks = Launch.of(job), job.world_size
+    if layout.etp and not job.expert_tensor_parallel_size:  # Megatron-LM then takes the TP size, and Bridge 1
+        own = dataclasses.replace(own, etp=math.gcd(own.tp, layout.etp))
     if any((getattr(layout, axis) or getattr(own, axis)) % getattr(own, axis) for axis in _NAMES):
         return None  # they were never the job's
     if _on(job, layout, Choice(own, job.pipeline_model_parallel_size, True), ranks):
         return None
-    job = job.changed(_PLAIN)
+    job = job.changed(_ONE_INSTANCE)
     found = filter(None, (_on(job, layout, each, ranks) for each in _candidates(job, layout)))
     return max(found, key=_preference, default=None)
 
 
 def fewest_ranks(job: Job, layout: ReferenceLayout, *, in_shards: bool = True) -> int:
     """On which the job can be continued with its bits. `in_shards` is whether a rank can build several models."""
-    job = job.changed(_PLAIN)
+    job = job.changed(_ONE_INSTANCE)
     needs = (
         (math.lcm(each.launch.tp * each.launch.cp, each.launch.expert_shards) * each.pp, each)
         for each in _candidates(job, layout)

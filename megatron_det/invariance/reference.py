@@ -157,12 +157,6 @@ class ReferenceLayout:
                 f"in {self},etp={launch.etp}.",
             ),
             (
-                placement.is_in_lockstep
-                and launch.cp > 1
-                and has("deduplicate_dataloader_across_context_parallel"),
-                f"One data loader for all context-parallel ranks {below}. Turn that off, which changes no bit.",
-            ),
-            (
                 in_shards and has("fp8_dot_product_attention", "fp8_multi_head_attention"),
                 f"FP8 attention {below}: it keeps scales from one microbatch to the next. {keep_tp}",
             ),

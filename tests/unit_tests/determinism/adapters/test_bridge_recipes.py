@@ -38,7 +38,7 @@ def _recipe(name):
     return config
 
 
-def _train(name, flags, model, checkpoint):
+def _train(name, flags, model, checkpoint, batch=8):
     from megatron.bridge.training.gpt_step import forward_step
     from megatron.bridge.training.pretrain import pretrain
     from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
@@ -50,7 +50,7 @@ def _train(name, flags, model, checkpoint):
     sizes = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 64, "kv_channels": 8, "vocab_size": None}
     vars(config.model).update(sizes | model, num_attention_heads=4, num_query_groups=4, seq_length=16)
     config.model.cross_entropy_loss_fusion = True  # as most recipes have it, and we turn it off
-    vars(config.train).update(train_iters=4, micro_batch_size=1, global_batch_size=8)
+    vars(config.train).update(train_iters=4, micro_batch_size=1, global_batch_size=batch)
     vars(config.validation).update(eval_interval=3, eval_iters=1)
     vars(config.dataset).update(seq_length=16, num_workers=0, persistent_workers=False, split="8,1,1")
     vars(config.logger).update(tensorboard_dir=None, log_params_norm=True)
@@ -100,7 +100,7 @@ def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
 
     def train(run, count, **checkpoint):
         flags = f"--reference-layout current --run-dir {tmp_path / run}"
-        said = run_on_ranks(_train, count, "gpt", flags, model, checkpoint, backend=None, timeout=400)[0]
+        said = run_on_ranks(_train, count, "gpt", flags, model, checkpoint, 2, backend=None, timeout=400)[0]
         assert not [text for text in said if "the bits" in text.lower()]
         return steps(tmp_path / run)
 
