@@ -16,7 +16,8 @@ def pad_as_the_reference(job: Job, patches: Patches) -> None:
     whole, sizes = ReferenceLayout.parse(job.reference_layout).sizes(launch), {}
     if whole.cp > launch.cp:
         sizes["context_parallel_size"] = whole.cp
-    if whole.tp > launch.tp and job.reference_sequence_parallel:
+    is_derived = "sequence_parallel_size" not in job.settings  # in Megatron-Bridge, the user sets it
+    if whole.tp > launch.tp and job.reference_sequence_parallel and is_derived:
         sizes["sequence_parallel_size"] = whole.tp
 
     def with_the_sizes(call: Callable[[], Any], given: dict[str, Any]) -> None:

@@ -104,6 +104,7 @@ def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
         assert not [text for text in said if "the bits" in text.lower()]
         return steps(tmp_path / run)
 
-    whole = train("whole", 4, save=str(tmp_path / "saves"))
-    assert train("continued", 1, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
+    whole = train("whole", 8, save=str(tmp_path / "saves"))
+    for count in (2, 1):
+        assert train(f"on-{count}", count, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
     assert whole[2]["state"] != whole[3]["state"] and "mtp_1 loss" in whole[2]
