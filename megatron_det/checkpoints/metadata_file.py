@@ -26,6 +26,7 @@ OURS = ("gradient_grid", "reference_layout")
 """Our own flags that decide bits, besides the guarantee."""
 DOMAIN = "hybrid_ep_domain"
 """The ranks of one NVLink domain, which fix the order in which HybridEP adds. Only such a job has it."""
+_IN_FULL = "pad_to_max_length"
 _TABLES = ("settings", "platform")
 _LATER_TABLES = ("derived", "script_settings")
 
@@ -119,7 +120,15 @@ def to_fit(job: Job) -> tuple[dict[str, Any], str]:
         layout = _spelled_out(ReferenceLayout.parse(then.get("reference_layout")), then)
     if not (choice := launches.choose(job, layout)):
         return {}, ""
-    return choice.changes(job, layout), f"The job goes on with {count_of(job.world_size, 'rank')}, at {choice}."
+    return choice.changes(
+        job, layout
+    ), f"The job goes on with {count_of(job.world_size, 'rank')}, at {choice}."
+
+
+def to_pad(job: Job) -> dict[str, Any]:
+    """Megatron-Bridge pads fine-tuning batches in full on a pipeline, and the job's may be gone."""
+    source = to_resume(job)
+    return {_IN_FULL: True} if source and source[1]["script_settings"].get(_IN_FULL) else {}
 
 
 def _settings_to_resume(job: Job) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What layout invariance asks of a job's settings, before any model is built. Nothing here imports torch."""
 
 import dataclasses
+import math
 
 from megatron_det.errors import DeterminismError
 from megatron_det.invariance import batches, reference
@@ -70,3 +71,15 @@ def settle(job: Job, given: Job) -> dict[str, object]:
         )
     split = {"reference_sequence_parallel": given.sequence_parallel} if (layout.tp or 1) > 1 else {}
     return {"gradient_grid": grid, "reference_layout": str(layout) or None, **split}
+
+
+def padding(job: Job) -> dict[str, object]:
+    """For a job that is settled. Megatron-Bridge has derived these from the launch's sizes, not the reference's."""
+    whole = reference.ReferenceLayout.parse(job.reference_layout).sizes(reference.Launch.of(job))
+    is_split = whole.tp > 1 and (job.sequence_parallel or job.reference_sequence_parallel)
+    multiple = math.lcm(2 * whole.cp if whole.cp > 1 else 1, whole.cp * whole.tp if is_split else 1)
+    name = "in_batch_packing_" * bool(job.settings.get("enable_in_batch_packing")) + "pad_to_multiple_of"
+    return {
+        name: math.lcm(job.settings.get(name) or 1, multiple),
+        "pad_to_max_length": job.settings.get("pad_to_max_length") or whole.ep > 1,
+    }

@@ -110,6 +110,8 @@ def configure(
     check_device(job, gpu=stack.gpu_in_use())
     if is_invariant:
         ours |= jobs.settle(job.changed(metadata_file.to_adopt(job)), given)
+        if "enable_in_batch_packing" in job.settings:  # one of Megatron-Bridge's fine-tuning datasets
+            source.write(jobs.padding(job.changed(ours)) | metadata_file.to_pad(job))
     source.write(ours)
     return result, Configured(source, ours, given)
 

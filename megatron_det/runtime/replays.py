@@ -58,10 +58,13 @@ class Replay:
                 placement, self._launch, stages, sharded=job.use_distributed_optimizer
             )
             activations = measured.activation_bytes * len(placement.running(0))
-            if state > (room := min(on_every_rank(_room, "cannot read the memory's size"))):
+            is_paged = bool(job.settings.get("unified_memory"))
+            room = min(on_every_rank(lambda: _room(with_the_host=is_paged), "cannot read the memory's size"))
+            if state > room:
+                or_page = ", or pass --unified-memory" * (stack.gpu_in_use() and not is_paged)
                 raise DeterminismError(
                     f"This replay needs {_size(state)} on each rank for weights, gradients and the optimizer, and a "
-                    f"rank has {_size(room)}. Use more ranks, with --use-distributed-optimizer."
+                    f"rank has {_size(room)}. Use more ranks, with --use-distributed-optimizer{or_page}."
                 )
             more = f" and {_size(activations)} for activations" if activations else ", besides activations"
             seconds = measured.device_seconds / job.world_size
@@ -156,11 +159,12 @@ def _held(state: State) -> tuple[int, ...]:
     return dense, experts, sum(shard.numel for shard in shards), weights, gradients, optimizer, rest
 
 
-def _room() -> int:
-    if stack.gpu_in_use():
-        return torch.cuda.get_device_properties(stack.device()).total_memory
+def _room(*, with_the_host: bool) -> int:
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
+    if not stack.gpu_in_use():
+        return host
+    return torch.cuda.get_device_properties(stack.device()).total_memory + host * with_the_host
 
 
 def _size(count: float) -> str:

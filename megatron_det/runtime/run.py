@@ -17,7 +17,7 @@ from megatron_det.checkpoints.continuity import Continuity, State
 from megatron_det.collectives import is_fixed_order
 from megatron_det.compat.megatron import adam_state, trackers
 from megatron_det.compat.patches import Patches
-from megatron_det.errors import DeterminismError
+from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.invariance.dynamic import DynamicInvariance
@@ -26,7 +26,7 @@ from megatron_det.model_state import main_weights, side_effects
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.records.microbatches import Microbatches
 from megatron_det.rules.job import Job
-from megatron_det.runtime import configuration, dispatchers, places, setup
+from megatron_det.runtime import configuration, dispatchers, places, setup, unified_memory
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
 from megatron_det.runtime.probing import Probing
@@ -102,6 +102,8 @@ class Run:
         """
         self._claims.hold(job := self.current_job())
         assert self._configured
+        if self.settings.unified_memory:
+            unified_memory.allocate_there(self._patches)
         self._keep(dispatchers.prepare(job, groups, self._patches))
         if job.guarantee < Guarantee.LAYOUT:
             yield
@@ -129,6 +131,8 @@ class Run:
 
     def was_built(self) -> DynamicInvariance | None:
         """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
+        if self.settings.unified_memory:
+            raise InputError(unified_memory.TOO_LATE)
         self._keep(dispatchers.prepare(self.job, None, self._patches))
         if self.job.guarantee < Guarantee.LAYOUT:
             return None

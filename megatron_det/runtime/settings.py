@@ -16,6 +16,7 @@ class RunSettings:
     audit_kernels: bool = False
     run_dir: str | None = None
     job_dir: str | None = None
+    unified_memory: bool = False
     digest_interval: int = 1
     trace: bool = False
     trace_steps: tuple[int, int | None] | None = None
@@ -32,7 +33,9 @@ class RunSettings:
 
     @classmethod
     def of(cls, args: object, **changes: Any) -> Self:
-        given = {field.name: getattr(args, field.name, field.default) for field in dataclasses.fields(cls)[1:]}
+        given = {
+            field.name: getattr(args, field.name, field.default) for field in dataclasses.fields(cls)[1:]
+        }
         return cls(**{"guarantee": Guarantee.of(args), **given, **changes})
 
     @property

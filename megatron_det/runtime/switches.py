@@ -31,8 +31,8 @@ def before_validation(job: Job, *, gpu: bool) -> dict[str, Any]:
     if features.DEFERRED.find([job.config]) and _is_a_replay(job):
         text = f"Deferred weight gradients and overlapped expert communication are off, since {_REPLAY}."
         found |= _said(job, dict.fromkeys(features.DEFERRED.names, False), text)
-    if job.settings.get("nccl_ub") and not gpu:
-        found |= _said(job, {"nccl_ub": False}, "NCCL user buffers are off, since there is no GPU.")
+    if job.settings.get("nccl_ub") and (reason := next(_against_pools(job, gpu), None)):
+        found |= _said(job, {"nccl_ub": False}, f"NCCL user buffers are off, since {reason}.")
     return found
 
 
@@ -46,9 +46,15 @@ def of_a_recipe(job: Job, command_line: Sequence[str]) -> dict[str, Any]:
     return _said(job, dict.fromkeys(names, False), text)
 
 
-def _against_graphs(job: Job, gpu: bool) -> Iterator[str]:
+def _against_pools(job: Job, gpu: bool) -> Iterator[str]:
     if not gpu:
         yield "there is no GPU"
+    if job.settings.get("unified_memory"):
+        yield "they need a pool of their own, and --unified-memory allocates all in one"
+
+
+def _against_graphs(job: Job, gpu: bool) -> Iterator[str]:
+    yield from _against_pools(job, gpu)
     if job.settings.get("trace_steps") or job.settings.get("spot_check"):
         yield "a graph would skip the hooks that watch each module"
     if _is_a_replay(job) and not features.WHOLE_GRAPH.find([job.config]):  # which is refused

@@ -1,6 +1,8 @@
 """Megatron-Bridge's own recipes, shrunk: four ranks train, and one process goes on from their checkpoint."""
 
 import json
+import math
+import os
 import sys
 import warnings
 
@@ -108,3 +110,34 @@ def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
     for count in (2, 1):
         assert train(f"on-{count}", count, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
     assert whole[2]["state"] != whole[3]["state"] and "mtp_1 loss" in whole[2]
+
+
+def _padding_of_packed_batches():
+    from megatron.bridge.data.builders.direct_hf_sft import DirectHFSFTDatasetConfig, HFDatasetSourceConfig
+    from megatron.bridge.training import pretrain
+
+    import megatron_det
+
+    def validated(ranks, flags):
+        os.environ["WORLD_SIZE"], sys.argv, config = str(ranks), ["recipe.py"], _recipe("gpt")
+        config.dataset = DirectHFSFTDatasetConfig(
+            seq_length=config.model.seq_length,
+            source=HFDatasetSourceConfig(path_or_dataset="json"),
+            dataloader_type="single",
+            enable_in_batch_packing=True,
+        )
+        sizes = dict.fromkeys(("tensor_model_parallel_size", "context_parallel_size"), math.isqrt(ranks))
+        vars(config.model).update(sizes, sequence_parallel=True, calculate_per_token_loss=True)
+        vars(config.model).update(num_layers=2, hidden_size=32, num_attention_heads=4)
+        vars(config.train).update(micro_batch_size=2, global_batch_size=4)
+        config.ddp.average_in_collective = False
+        megatron_det.attach(*flags.split())
+        pretrain.runtime_config_update(config)
+        megatron_det.detach()
+        return config.dataset.in_batch_packing_pad_to_multiple_of
+
+    return validated(16, ""), validated(1, "--reference-layout tp=4,cp=4"), validated(1, "--layout-invariant")
+
+
+def test_packed_batches_are_padded_as_bridge_pads_them_at_the_reference_layout():
+    assert run_on_ranks(_padding_of_packed_batches, 1, backend=None) == [(16, 16, 1)]

@@ -88,7 +88,10 @@ def test_ranks_that_cannot_have_the_jobs_sizes_get_those_on_which_each_holds_lea
         assert ("decoder_last_pipeline_num_layers" in choice.changes(job, layout)) == (choice.pp == 1)
     unnamed = job.changed({"expert_tensor_parallel_size": None, "num_distributed_optimizer_instances": 2})
     assert launches.choose(unnamed, layout) == choice
-    assert launches.fewest_ranks(unnamed, layout) == 1 and launches.fewest_ranks(job, layout, in_shards=False) == 16
+    assert (
+        launches.fewest_ranks(unnamed, layout) == 1
+        and launches.fewest_ranks(job, layout, in_shards=False) == 16
+    )
     assert launches.fewest_ranks(job, ReferenceLayout.parse("dp=8,ep=16")) == 8
 
 
