@@ -24,7 +24,7 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	trainer/test_commands.py::test_verify_takes_a_script_and_several_layouts \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
 	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
-TESTS_te := $(SUITE)/rounding $(SUITE)/transformer_engine
+TESTS_te := $(SUITE)/rounding $(SUITE)/spot_checks $(SUITE)/transformer_engine
 TESTS_trainers := $(SUITE)/adapters $(SUITE)/integrations/test_other_trainers.py
 # tests/environments.py checks that a test which one environment cannot run is in the list of one that can.
 export TESTS_newest TESTS_te TESTS_trainers

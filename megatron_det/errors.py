@@ -31,5 +31,13 @@ class ReplicaDriftError(RuntimeError):
     """Replicas no longer hold the same bits. Every rank raises it; the command line exits 1."""
 
 
+class SpotCheckError(ReplicaDriftError):
+    """A rank computes otherwise than its replicas, or than itself."""
+
+
+class SpotCheckUnfinished(RuntimeError):
+    """A rank died, stalled or failed during a spot check."""
+
+
 class DeterminismWarning(UserWarning):
     """The run goes on, but something may weaken the guarantee or does not do what it seems to."""

@@ -39,6 +39,7 @@ def install(run: Run, program: Program, patches: Patches) -> None:
     patches.wrap(torch.distributed, "new_group", new_group)
     patches.wrap(Recorder, "__init__", construct)
     run.probing.watch(patches)
+    run.spot_checking.watch(run.settings, lambda: run.is_configured, patches)
     patches.on_undo(program.hooks.undo)
     _watch(run, program, program.hooks)
 

@@ -45,6 +45,7 @@ def measure(
             metrics = trainer.step()
             if recording:
                 recording.step(trainer.iteration, metrics)
+                trainer.run.spot_checking.step(trainer.iteration)
             wait_for_the_device()
 
         for _ in range(plan.warmup):
@@ -88,6 +89,7 @@ def _phases(
         "optimizer": (trainer.optimizer, "step"),
         "parameter norm": (trainer, "_params_norm"),
         "record": (recording, "step"),
+        "spot check": (trainer.run.spot_checking if trainer.run.settings.spot_check else None, "step"),
     }
     wait = wait_for_the_device if settle else lambda: None
 

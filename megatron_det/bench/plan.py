@@ -43,11 +43,13 @@ class Variant:
     trace: bool = False
     portable_cpu: bool = False
     reference_layout: str | None = None
+    spot_check: int = 0
 
     @property
     def name(self) -> str:
         base = self.guarantee.label if self.guarantee else DEFAULT
         base = f"reference-layout({self.reference_layout})" if self.reference_layout else base
+        base += "+spot-check" * bool(self.spot_check)
         return base + "+trace" * self.trace + "+portable-cpu" * self.portable_cpu
 
     def flags(self, run_dir: object) -> list[str]:
@@ -72,11 +74,11 @@ class Plan:
 
 
 def choose_variants(
-    named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool, reference_layout: str | None = None
+    named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool, reference_layout: str | None = None, spot_check: int = 0
 ) -> list[Variant]:
     """Default mode, the named guarantees, the reference layout, and the last of them again with each extra."""
     if not named and not reference_layout:
-        named = [Guarantee.COLLECTIVES] if trace or portable_cpu else list(Guarantee)[1:]
+        named = [Guarantee.COLLECTIVES] if trace or portable_cpu or spot_check else list(Guarantee)[1:]
     variants = [Variant(), *map(Variant, sorted(named))]
     if reference_layout:
         variants.append(Variant(Guarantee.LAYOUT, reference_layout=reference_layout))
@@ -85,6 +87,8 @@ def choose_variants(
         variants.append(dataclasses.replace(last, trace=True))
     if portable_cpu:
         variants.append(dataclasses.replace(last, portable_cpu=True))
+    if spot_check:
+        variants.append(dataclasses.replace(last, spot_check=spot_check))
     return variants
 
 
@@ -103,7 +107,7 @@ def trainer_flags(
 ) -> argparse.Namespace:
     """The flags of `pretrain` for one variant. Raises `InputError` if the trainer would refuse them."""
     args = parse_overrides([*RECIPES[recipe][device].split(), "--lr", "1e-4", *overrides])
-    args.trace, args.portable_cpu = variant.trace, variant.portable_cpu
+    args.trace, args.portable_cpu, args.spot_check = variant.trace, variant.portable_cpu, variant.spot_check
     if not variant.trace:
         args.trace_steps = args.trace_ranks = args.trace_operators = args.capture = None
     grid, args.gradient_grid, args.reference_layout = args.gradient_grid, None, None

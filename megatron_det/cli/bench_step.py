@@ -110,8 +110,9 @@ def _plan(
 ) -> tuple[plan.Plan, str]:
     ranks, device = launcher.world_size(args.nproc), "cuda" if stack.gpu_in_use() else "cpu"
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
+    spot_check = 0 if script else plan.parse_overrides(overrides).spot_check
     variants = plan.choose_variants(
-        named, trace=args.trace, portable_cpu=args.portable_cpu, reference_layout=reference
+        named, trace=args.trace, portable_cpu=args.portable_cpu, reference_layout=reference, spot_check=spot_check
     )
     if script:
         if not Path(script[0]).is_file():

@@ -114,6 +114,23 @@ def before_update(optimizer: Any, see: Callable[[Any], None], patches: Patches) 
             before_call(each, "step", functools.partial(see, None), patches)
 
 
+def around_update(optimizer: Any, before: Callable[[], None], after: Callable[[], None], patches: Patches) -> None:
+    """Call them around each step of one optimizer, torch's or Megatron's."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        patches.keep(optimizer.register_step_pre_hook(lambda *_: before()))
+        patches.keep(optimizer.register_step_post_hook(lambda *_: after()))
+        return
+    own = vars(optimizer).get("step")
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = (own or functools.partial(type(optimizer).step, optimizer))(*args, **kwargs)  # patched or not
+        after()
+        return result
+
+    patches.set(optimizer, "step", step)
+
+
 def reduced_gradient(shard: Shard) -> Tensor | None:
     """The gradient of the shard's elements. After a reduce-scatter, the rest of `main_grad` is not a sum."""
     parameter = shard.of.parameter

@@ -1,6 +1,7 @@
 """The probe of one rank in a launch of `compare`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Probe:
         sizes = {axis: axes[axis][1] for axis in ("dp", "tp", "pp", "cp", "ep") if axis in axes}
         self.facts = {**facts, "layout": sizes}
         self._log, self._has_updated = Log(), False
+        self._updating: Any = None
         self._calls = Calls(model, axes, self._log, Noise(order.noise) if order.noise else None, self._begin)
         shapes = order.facts_of_the_first.get("shapes", {})
         self._state = State(model, optimizer, self._log, self._calls.stages, shapes)
@@ -58,33 +60,23 @@ class Probe:
         self._calls.attach(patches)
         routing.keep(self._calls, tables, patches, is_first=not order.first)
         for each in self._optimizer if isinstance(self._optimizer, list) else [self._optimizer]:
-            self._surround(each, patches)
+            step_points.around_update(each, functools.partial(self._before_update, each), self._after_update, patches)
 
-    def _surround(self, optimizer: Any, patches: Patches) -> None:
-        def before(*_: object) -> None:
-            self._state.before_update(optimizer, is_perturbed=bool(self._order.noise))
+    def _before_update(self, optimizer: Any) -> None:
+        self._state.before_update(optimizer, is_perturbed=bool(self._order.noise))
+        self._updating = optimizer
 
-        def after(*_: object) -> None:
-            self._state.after_update(optimizer)
-            self._has_updated = True
+    def _after_update(self) -> None:
+        if self._updating is not None:
+            self._state.after_update(self._updating)
+            self._updating, self._has_updated = None, True
             self.facts |= {"random": RngChecksums()() & (2**48 - 1), "epsilon": self._calls.epsilon}
             self.facts["layout"]["micro-batch"] = self._calls.microbatch_size
             self._write()
 
-        if isinstance(optimizer, torch.optim.Optimizer):
-            patches.keep(optimizer.register_step_pre_hook(before))
-            patches.keep(optimizer.register_step_post_hook(after))
-            return
-
-        @patches.around(optimizer, "step")
-        def step(original: Any, *args: Any, **kwargs: Any) -> Any:
-            before()
-            result = original(*args, **kwargs)
-            after()
-            return result
-
     def logged(self, metrics: Mapping[str, Any]) -> None:
-        """What a trainer reports of the step that has just ended."""
+        """What a trainer reports of the step that has just ended, perhaps from within the optimizer's call."""
+        self._after_update()
         if metrics.get(_LOSS) is not None:
             loss, one = torch.as_tensor(metrics[_LOSS]).float().view(1, 1), span(0, 1)
             self._log.add(

@@ -1,14 +1,37 @@
 """Finding a program's model and optimizers among the objects of its process."""
 
 import gc
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from megatron_det.compat import classes
 from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
+from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import programs
 from megatron_det.model_state.shards import updated_parameters
+
+
+def before_training(
+    begin: Callable[[list[nn.Module], list[Any]], None], has_a_trainer: Callable[[], bool], patches: Patches
+) -> None:
+    """Call `begin` with what `find` gives, before the first forward pass that trains, unless a trainer has the run."""
+    made: list[weakref.ref[Any]] = []
+    has_begun = False
+
+    def before_a_call(module: nn.Module) -> None:
+        nonlocal has_begun
+        is_due = made and not (has_begun or has_a_trainer()) and torch.is_grad_enabled()
+        if is_due and any(each.requires_grad for each in module.parameters()):
+            model, optimizers = find([each for reference in made if (each := reference()) is not None])
+            if has_begun := bool(model and optimizers):
+                begin(model, optimizers)
+
+    programs.after_construction(patches, torch.optim.Optimizer, lambda new: made.append(weakref.ref(new)))
+    programs.before_module_calls(patches, before_a_call)
 
 
 def find(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:

@@ -122,6 +122,13 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
         help="save that module's calls at that step, for `megatron-det replay` to reproduce",
     )
     add("--check-replicas", type=whole, default=0, metavar="N", help="compare the replicas every N steps")
+    add(
+        "--spot-check",
+        type=whole,
+        default=0,
+        metavar="N",
+        help="every N steps, and before each save, name a rank that computes otherwise than its replicas",
+    )
 
 
 def split_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

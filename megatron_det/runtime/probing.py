@@ -1,7 +1,6 @@
 """A run's part in `compare`: its probe, and its early end. Outside a launch of `compare` the methods do nothing."""
 
 import sys
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,29 +59,27 @@ class Probing:
         """For a program with no trainer that we know. Its next step begins with the forward pass after an update."""
         if not self._order:
             return
-        made: list[weakref.ref[Any]] = []
-        has_begun = has_updated = False
+        has_updated = False
 
         def after_a_step(*_: object) -> None:
             nonlocal has_updated
-            has_updated = has_begun
+            has_updated = True
 
-        def before_a_call(module: nn.Module) -> None:
-            nonlocal has_begun, has_updated
+        def before_a_call(_: nn.Module) -> None:
+            nonlocal has_updated
             if has_updated and torch.is_grad_enabled():
                 has_updated = False
                 self.step({})
-            is_due = made and not (has_begun or self._facts) and torch.is_grad_enabled()
-            if is_due and any(each.requires_grad for each in module.parameters()):
-                has_begun = True
-                self._attach(*discovery.find([each for ref in made if (each := ref()) is not None]), patches)
 
-        programs.after_construction(patches, torch.optim.Optimizer, lambda new: made.append(weakref.ref(new)))
-        patches.keep(register_optimizer_step_post_hook(after_a_step))
-        programs.before_module_calls(patches, before_a_call)
+        def begin(model: Any, optimizers: Any) -> None:
+            self._attach(model, optimizers, patches)
+            patches.keep(register_optimizer_step_post_hook(after_a_step))
+            programs.before_module_calls(patches, before_a_call)
+
+        discovery.before_training(begin, lambda: bool(self._facts), patches)
 
     def _attach(self, model: Any, optimizer: Any, patches: Patches) -> None:
-        if self._order and self._order.folder and model and optimizer is not None:
+        if self._order and self._order.folder and optimizer is not None:
             self._probe = Probe(
                 self._order, model, optimizer, self._facts | {"uses_the_commit": self._uses_the_commit()}
             )

@@ -210,6 +210,8 @@ class Program:
             self._the_uneven().step(self.mailbox(), self._step, metrics)
         elif self._recorder:
             self._has_a_value |= bool(self._recorder.step(self._step, metrics)) or not self._settings.run_dir
+        else:
+            self._has_a_value = True  # there is no record to leave empty
         if self.stops_when_asked and self._step == self._request.last_step:
             raise SystemExit(0)
 

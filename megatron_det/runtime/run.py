@@ -33,6 +33,7 @@ from megatron_det.runtime.probing import Probing
 from megatron_det.runtime.program import Program
 from megatron_det.runtime.replays import Replay
 from megatron_det.runtime.settings import RunSettings
+from megatron_det.runtime.spot_checking import SpotChecking
 
 T = TypeVar("T")
 Schedule = Callable[..., Any]
@@ -48,7 +49,7 @@ class Run:
         self._flags, self.settings = flags, RunSettings.of(flags)
         self.program = program
         self.seen = Microbatches()
-        self.probing = Probing()
+        self.probing, self.spot_checking = Probing(), SpotChecking()
         self._configured: Configured | None = None
         self._exits = contextlib.ExitStack()
         self._reset()
@@ -222,6 +223,9 @@ class Run:
         options = {"groups": groups, "arguments": job.settings, "resumed_from": self._continuity.step}
         recording = setup.Recording(self.settings, state.model, state.optimizer, self.seen, **options)
         self.recording = self._exits.enter_context(recording)
+        self.spot_checking.start(
+            self.settings, state.model, state.optimizer, job, self._continuity.step, self._patches
+        )
         self.probing.start(state.model, state.optimizer, job, self._continuity.step, self._patches)
 
     def schedule(self, schedule: Schedule, done: int) -> Schedule:
@@ -273,6 +277,7 @@ class Run:
             if self._replay:
                 self._replay.step(step, line, self._state)
         self._auxiliary.clear()
+        self.spot_checking.step(step)
         self.probing.step(metrics)
 
     @contextlib.contextmanager
@@ -313,12 +318,13 @@ class Run:
         """
         job = self.current_job()
         job, sealed = job.changed({"save": where.get("save") or job.save}), []
+        noted = self.spot_checking.before_saving()
 
         def seal(folder: Path | None = None, entries: Mapping[str, Any] | None = None) -> None:
             adam_state.forget_if_unused(state.optimizer)
             if folder or job.guarantee:
                 more = {"job": self._replay.entry(state)} if self._replay and self.invariance else {}
-                self._continuity.seal(job, state, step, folder, {**more, **(entries or {})})
+                self._continuity.seal(job, state, step, folder, {**more, **noted, **(entries or {})})
             sealed.append(True)
 
         claim = functools.partial(self._claims.saving, non_persistent=bool(where.get("non_persistent")))
@@ -327,6 +333,7 @@ class Run:
                 write(seal)
                 if not sealed:
                     seal()
+                self.spot_checking.saved(step, noted)
 
     def until_closed(self, context: contextlib.AbstractContextManager[T]) -> T:
         return self._exits.enter_context(context)

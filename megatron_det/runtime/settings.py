@@ -24,12 +24,15 @@ class RunSettings:
     trace_operators: str | None = None
     capture: str | None = None
     check_replicas: int = 0
+    spot_check: int = 0
 
     def __post_init__(self) -> None:
         if not self.run_dir and (
             self.trace or self.trace_steps or self.trace_ranks or self.trace_operators or self.capture
         ):
             raise InputError("A trace is kept with the run record. Pass --run-dir DIR.")
+        if self.spot_check and self.traces:
+            raise InputError("A trace would take a spot check's microbatch for the job's. Drop --spot-check.")
 
     @classmethod
     def of(cls, args: object, **changes: Any) -> Self:
@@ -49,7 +52,7 @@ class RunSettings:
 
     @property
     def wants_steps(self) -> bool:
-        return bool(self.run_dir or self.check_replicas or self.audit_kernels)
+        return bool(self.run_dir or self.check_replicas or self.audit_kernels or self.spot_check)
 
     @property
     def recorder_options(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Version:
 
     def launch(self, run_dir: Path, order: Order, *, in_float32: bool = False) -> None:
         recipe, probe = self.recipe, dataclasses.asdict(order)
-        flags = ["--digest-interval", "0"] * bool(order.folder)
+        flags = ["--digest-interval", "0", "--spot-check", "0"] * bool(order.folder)
         if self.commit:
             script = recipe.script if recipe.is_module else self._moved(os.path.abspath(recipe.script or ""))
             recipe = dataclasses.replace(recipe, script=script, flags=list(map(self._moved, recipe.flags)))

@@ -270,6 +270,14 @@ def test_verify_takes_layouts(trainer):
     assert bits(trainer.folder / "on/pp2")[-1]["state"] == trainer.bits(1, LAYOUT)[-1]["state"]
 
 
+def test_spot_checks_change_no_bit_and_name_a_bad_rank(trainer):
+    assert trainer.bits(3, f"{MODE} --spot-check 2") == trainer.bits(3, MODE)
+    ended, run_dir = trainer.launch(3, f"{MODE} --spot-check 2", fault="bad device")
+    assert ended.status == 1 and "step 2 failed: rank 1 computes wrongly" in ended.err, str(ended)
+    assert "ranks 0-2: outvoted by replicas" in ended.err
+    assert json.loads((run_dir / "spot-check.json").read_text())["module"] in ("decoder.layers.0.mlp", "0")
+
+
 @cannot_apply(callback="compare launches it under `run`, as the column before")
 def test_compare_names_the_module_and_the_factor(trainer):
     """The fault is there only outside deterministic mode."""

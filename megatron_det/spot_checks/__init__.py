@@ -1,0 +1,1 @@
+"""`--spot-check`: replicas run one and the same extra microbatch, and name a rank that computes otherwise."""
