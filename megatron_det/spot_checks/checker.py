@@ -44,7 +44,7 @@ class Checker:
     ) -> None:
         self._chunks, self._intervals, self._folder, self._step = chunks_of(model), intervals, folder, done
         self._shards = owned_shards(model, optimizer)
-        _refuse_what_cannot_be_checked(self._chunks, self._shards)
+        _refuse_what_cannot_be_checked(self._chunks, self._shards, intervals[0])
         self._kept = [KeptCall(chunk, patches) for chunk in self._chunks]
         self._passes, self._updates = Passes(self._chunks, self._kept, self._shards), updates.Updates(self._shards, patches)
         self._replicas: list[list[int]] = []
@@ -153,11 +153,13 @@ def _device() -> str:
 
 def _data_parallel_group(chunks: Sequence[nn.Module]) -> Any:
     """None if nothing says that other ranks hold the same model."""
+    if any(vars(chunk).get("parameters_to_ignore") for chunk in chunks):  # by torch's DDP
+        return None
     groups = {vars(chunk).get("dp_group") or vars(chunk).get("process_group") for chunk in chunks}
     return group if len(groups) == 1 and (group := groups.pop()) and group.size() > 1 else None
 
 
-def _refuse_what_cannot_be_checked(chunks: Sequence[Any], shards: Sequence[Shard]) -> None:
+def _refuse_what_cannot_be_checked(chunks: Sequence[Any], shards: Sequence[Shard], interval: int) -> None:
     megatrons = [chunk for chunk in chunks if "bucket_groups" in vars(chunk)]
     is_replay = any(is_a(each, SHARDS) or "is_in_lockstep" in vars(each) for chunk in chunks for each in chunk.modules())
     reasons = {
@@ -167,6 +169,8 @@ def _refuse_what_cannot_be_checked(chunks: Sequence[Any], shards: Sequence[Shard
         "--tp-only-amax-red, under which replicas have other FP8 scales": any(
             chunk.config.fp8 and chunk.config.tp_only_amax_red for chunk in megatrons
         ),
+        "DDP's static_graph after step 1, where it counts the gradients": interval == 1
+        and any(vars(chunk).get("static_graph") for chunk in chunks),
     }
     if found := [reason for reason, applies in reasons.items() if applies]:
         raise InputError(f"--spot-check cannot run an extra microbatch with {found[0]}. Drop one of the two.")
@@ -200,6 +204,8 @@ def _naming_the_silent(step: int) -> Iterator[None]:
             store, key = dist.distributed_c10d._get_default_store(), f"megatron_det/spot-check/{step}"
             store.append(key, f"{dist.get_rank()} ")
             time.sleep(_SECONDS_TO_ANSWER)
-            silent = sorted({*range(dist.get_world_size())} - {*map(int, store.get(key).split())})
+            answered = {*map(int, store.get(key).split())}
+            if 2 * len(answered) >= dist.get_world_size():  # or the error is ours, and the others still wait
+                silent = sorted({*range(dist.get_world_size())} - answered)
         who = f", and {name_ranks(silent)} did not answer" if silent else ""
         raise SpotCheckUnfinished(f"The spot check at step {step} did not finish{who}: {error}") from error

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,12 +17,16 @@ from megatron_det.errors import InputError
 from megatron_det.model_state import step_points
 from megatron_det.spot_checks import messages
 
+_SETTINGS = (type(None), enum.Enum, nn.Parameter, torch.dtype, torch.device, torch.distributed.ProcessGroup)
+
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy in which `change` has replaced each tensor and number."""
-    if isinstance(value, Tensor | int | float) and not isinstance(value, nn.Parameter):
+    """A copy in which `change` has replaced each tensor, number and string."""
+    if isinstance(value, _SETTINGS) or callable(value):
+        return value
+    if isinstance(value, Tensor) or type(value) in (bool, int, float, str):
         return change(value)
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, torch.Size):
         return type(value)(mapped(each, change) for each in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(mapped(each, change) for each in value)
@@ -32,7 +37,10 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
         vars(made := copy.copy(value)).update(mapped(vars(value), change))
         return made
-    return value
+    raise InputError(
+        f"--spot-check must give each replica the same arguments, and cannot copy the model's {type(value).__name__}. "
+        "Pass tensors, numbers and strings, in lists, dicts or dataclasses."
+    )
 
 
 def _copied(leaf: Any) -> Any:
@@ -73,7 +81,7 @@ class KeptCall:
         own: list[Any] = []
         mapped(self._call, own.append)
         theirs = messages.from_the_first([each.detach() if isinstance(each, Tensor) else each for each in own], group)
-        if list(map(type, own)) != list(map(type, theirs)):
+        if [isinstance(each, Tensor) for each in own] != [isinstance(each, Tensor) for each in theirs]:
             raise InputError("--spot-check: the replicas call the model with other kinds of arguments. Drop the flag.")
         waiting = iter(theirs)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from megatron_det.collectives.observers import Observer, Operation, observe
 from megatron_det.compat.classes import is_a
-from megatron_det.compat.megatron import random_state, trackers
+from megatron_det.compat.megatron import cuda_graphs, random_state, trackers
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import module_calls, native_calls
 from megatron_det.model_state import side_effects, step_points
@@ -37,6 +37,7 @@ class Passes:
     def run(self, streams: dict[str, Any], capture: Capture | None = None, file: Path | None = None) -> list[Event]:
         """`streams` are the random generators' states. A `capture` is written beside where the trace `file` would be."""
         with _leaving_no_trace(self._chunks), Patches() as patches:
+            cuda_graphs.bypass((each for chunk in self._chunks for each in chunk.modules()), patches)
             self._digest_the_state()
             self._watch(capture, patches)
             random_state.from_data(streams)
@@ -76,9 +77,11 @@ class Passes:
         patches.enter(observe(terms := _Terms(self)))
         patches.enter(native_calls.intercepted_by(terms.of_a_native_sum))
 
-    def _see_a_gradient(self, shard: Shard, gradient: Tensor | None) -> None:
+    def _see_a_gradient(self, shard: Shard, gradient: Tensor | None) -> tuple[None] | None:
+        """Only Megatron's DDP gets it. torch's would count the parameter as used in the next step."""
         for role, tensor in step_points.microbatch_gradients(shard.of.parameter, gradient):
             self._add(Kind.PARAMETER_GRADIENT, shard.of.name.rpartition(".")[0], role, tensor)
+        return None if hasattr(shard.of.parameter, "main_grad") else (None,)
 
 
 class _Terms(Observer):

@@ -89,9 +89,12 @@ def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
 
 
 class BeforeAccumulation:
-    """Calls `see(gradient)` after the parameter's own hooks, and before anything adds the gradient up."""
+    """Calls `see(gradient)` after the parameter's own hooks, and before anything adds the gradient up.
 
-    def __init__(self, parameter: Tensor, see: Callable[[Tensor | None], None]) -> None:
+    If it returns `(None,)`, the gradient is dropped.
+    """
+
+    def __init__(self, parameter: Tensor, see: Callable[[Tensor | None], tuple[None] | None]) -> None:
         with torch.enable_grad():
             self._node = torch.autograd.graph.get_gradient_edge(parameter).node  # it lives while it is held
         self._handle = self._node.register_prehook(lambda gradients: see(gradients[0]))

@@ -191,11 +191,14 @@ def _bytes_of_a_check(flags):
 
 
 def test_traffic_follows_neither_the_model_nor_the_replicas():
-    jobs = [(3, "--hidden-size 64"), (4, "--hidden-size 256 --num-layers 4")]
-    options = {"backend": None, "env": check().defaults}
-    sizes = [max(run_on_ranks(_bytes_of_a_check, n, f"{flags} --global-batch-size {n}", **options)) for n, flags in jobs]
-    slices = 2 * 2 * 16 * 4096 * 7 * 4  # sent and received, for two neighbours
-    assert all(10_000 < size < slices + 100_000 for size in sizes)
+    """At these widths, the slices of the larger matrices have their full length."""
+
+    def most(ranks, layers):
+        flags = f"--hidden-size 64 --num-layers {layers} --global-batch-size {ranks}"
+        return max(run_on_ranks(_bytes_of_a_check, ranks, flags, backend=None, env=check().defaults))
+
+    small = most(3, 2)
+    assert small > 100_000 and most(4, 8) == pytest.approx(small, rel=0.01)
 
 
 def test_what_cannot_be_checked_is_refused(tmp_path, capsys):
