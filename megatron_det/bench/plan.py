@@ -74,7 +74,12 @@ class Plan:
 
 
 def choose_variants(
-    named: Sequence[Guarantee], *, trace: bool, portable_cpu: bool, reference_layout: str | None = None, spot_check: int = 0
+    named: Sequence[Guarantee],
+    *,
+    trace: bool,
+    portable_cpu: bool,
+    reference_layout: str | None = None,
+    spot_check: int = 0,
 ) -> list[Variant]:
     """Default mode, the named guarantees, the reference layout, and the last of them again with each extra."""
     if not named and not reference_layout:

@@ -112,7 +112,11 @@ def _plan(
     named = [level for level in list(Guarantee)[1:] if getattr(args, level.attribute)]
     spot_check = 0 if script else plan.parse_overrides(overrides).spot_check
     variants = plan.choose_variants(
-        named, trace=args.trace, portable_cpu=args.portable_cpu, reference_layout=reference, spot_check=spot_check
+        named,
+        trace=args.trace,
+        portable_cpu=args.portable_cpu,
+        reference_layout=reference,
+        spot_check=spot_check,
     )
     if script:
         if not Path(script[0]).is_file():

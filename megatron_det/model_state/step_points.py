@@ -114,7 +114,9 @@ def before_update(optimizer: Any, see: Callable[[Any], None], patches: Patches) 
             before_call(each, "step", functools.partial(see, None), patches)
 
 
-def around_update(optimizer: Any, before: Callable[[], None], after: Callable[[], None], patches: Patches) -> None:
+def around_update(
+    optimizer: Any, before: Callable[[], None], after: Callable[[], None], patches: Patches
+) -> None:
     """Call them around each step of one optimizer, torch's or Megatron's."""
     if isinstance(optimizer, torch.optim.Optimizer):
         patches.keep(optimizer.register_step_pre_hook(lambda *_: before()))
@@ -124,7 +126,9 @@ def around_update(optimizer: Any, before: Callable[[], None], after: Callable[[]
 
     def step(*args: Any, **kwargs: Any) -> Any:
         before()
-        result = (own or functools.partial(type(optimizer).step, optimizer))(*args, **kwargs)  # patched or not
+        result = (own or functools.partial(type(optimizer).step, optimizer))(
+            *args, **kwargs
+        )  # patched or not
         after()
         return result
 

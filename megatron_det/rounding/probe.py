@@ -60,7 +60,9 @@ class Probe:
         self._calls.attach(patches)
         routing.keep(self._calls, tables, patches, is_first=not order.first)
         for each in self._optimizer if isinstance(self._optimizer, list) else [self._optimizer]:
-            step_points.around_update(each, functools.partial(self._before_update, each), self._after_update, patches)
+            step_points.around_update(
+                each, functools.partial(self._before_update, each), self._after_update, patches
+            )
 
     def _before_update(self, optimizer: Any) -> None:
         self._state.before_update(optimizer, is_perturbed=bool(self._order.noise))

@@ -20,7 +20,9 @@ class SpotChecking:
     def __init__(self) -> None:
         self._checker: Checker | None = None
 
-    def start(self, settings: RunSettings, model: Any, optimizer: Any, job: Job, done: int, patches: Patches) -> None:
+    def start(
+        self, settings: RunSettings, model: Any, optimizer: Any, job: Job, done: int, patches: Patches
+    ) -> None:
         if settings.spot_check and optimizer is not None:
             saves = [job.settings["save_interval"]] if job.save and job.settings.get("save_interval") else []
             checker = self._begin(settings, model, optimizer, saves, done, patches)
@@ -54,7 +56,9 @@ class SpotChecking:
         self, settings: RunSettings, model: Any, optimizer: Any, saves: list[int], done: int, patches: Patches
     ) -> Checker:
         if not settings.guarantee:
-            raise InputError("--spot-check compares bits, which only deterministic kernels repeat. Add --deterministic-mode.")
+            raise InputError(
+                "--spot-check compares bits, which only deterministic kernels repeat. Add --deterministic-mode."
+            )
         folder = Path(settings.run_dir or "").absolute()
         checker = Checker(model, optimizer, [settings.spot_check, *saves], folder, done, patches)
         patches.set(self, "_checker", checker)

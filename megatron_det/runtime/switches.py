@@ -55,7 +55,7 @@ def _against_pools(job: Job, gpu: bool) -> Iterator[str]:
 
 def _against_graphs(job: Job, gpu: bool) -> Iterator[str]:
     yield from _against_pools(job, gpu)
-    if job.settings.get("trace_steps") or job.settings.get("spot_check"):
+    if job.settings.get("trace_steps"):
         yield "a graph would skip the hooks that watch each module"
     if _is_a_replay(job) and not features.WHOLE_GRAPH.find([job.config]):  # which is refused
         yield _REPLAY

@@ -40,13 +40,22 @@ class Checker:
     """
 
     def __init__(
-        self, model: Model, optimizer: Any, intervals: Sequence[int], folder: Path, done: int, patches: Patches
+        self,
+        model: Model,
+        optimizer: Any,
+        intervals: Sequence[int],
+        folder: Path,
+        done: int,
+        patches: Patches,
     ) -> None:
         self._chunks, self._intervals, self._folder, self._step = chunks_of(model), intervals, folder, done
         self._shards = owned_shards(model, optimizer)
         _refuse_what_cannot_be_checked(self._chunks, self._shards, intervals[0])
         self._kept = [KeptCall(chunk, patches) for chunk in self._chunks]
-        self._passes, self._updates = Passes(self._chunks, self._kept, self._shards), updates.Updates(self._shards, patches)
+        self._passes, self._updates = (
+            Passes(self._chunks, self._kept, self._shards),
+            updates.Updates(self._shards, patches),
+        )
         self._replicas: list[list[int]] = []
         self._passed: int | None = None
         self.passed_checkpoint: int | None = None
@@ -87,7 +96,9 @@ class Checker:
 
     def _check(self) -> None:
         if not all(kept.has_one for kept in self._kept):
-            raise InputError("--spot-check saw no call of the model in this step. Call the model itself, and not its parts.")
+            raise InputError(
+                "--spot-check saw no call of the model in this step. Call the model itself, and not its parts."
+            )
         if not self._replicas:
             self.meet()
         with _naming_the_silent(self._step):
@@ -95,7 +106,9 @@ class Checker:
             streams = self._agree_on_a_microbatch()
             passes = [self._passes.run(streams) for _ in range(1 if len(self._mine) > 1 else 2)]
             mine = hash(tuple(event.digest for event in passes[0]))
-            agrees = messages.around(mine, self._mine) == mine if len(self._mine) > 1 else passes[0] == passes[1]
+            agrees = (
+                messages.around(mine, self._mine) == mine if len(self._mine) > 1 else passes[0] == passes[1]
+            )
             if messages.is_true_anywhere(not agrees or any(each is not None for each in unlike)):
                 passes += [self._passes.run(streams) for _ in range(_PASSES_TO_SETTLE - len(passes))]
                 self._fail(self._vote(passes, unlike), streams)
@@ -139,7 +152,9 @@ class Checker:
         hosts, devices = ([found[each][column] for each in fault.ranks] for column in (0, 1))
         path = str(capture) if any(has_it for *_, has_it in found) else None
         where = fault.module, fault.phase, fault.repeats
-        failure = Failure(self._step, fault.ranks, hosts, devices, *where, self._passed, self.passed_checkpoint, path)
+        failure = Failure(
+            self._step, fault.ranks, hosts, devices, *where, self._passed, self.passed_checkpoint, path
+        )
         if rank == 0:
             with contextlib.suppress(InputError):
                 failure.write(self._folder)
@@ -161,11 +176,15 @@ def _data_parallel_group(chunks: Sequence[nn.Module]) -> Any:
 
 def _refuse_what_cannot_be_checked(chunks: Sequence[Any], shards: Sequence[Shard], interval: int) -> None:
     megatrons = [chunk for chunk in chunks if "bucket_groups" in vars(chunk)]
-    is_replay = any(is_a(each, SHARDS) or "is_in_lockstep" in vars(each) for chunk in chunks for each in chunk.modules())
+    is_replay = any(
+        is_a(each, SHARDS) or "is_in_lockstep" in vars(each) for chunk in chunks for each in chunk.modules()
+    )
     reasons = {
         "FSDP, whose backward pass always reduces": any(map(step_points.is_fully_sharded, shards)),
         "a rank that stands for several of its reference layout": is_replay,
-        "parameters that are gathered through the gradient buffer": any(map(ddp.gathers_in_gradients, megatrons)),
+        "parameters that are gathered through the gradient buffer": any(
+            map(ddp.gathers_in_gradients, megatrons)
+        ),
         "--tp-only-amax-red, under which replicas have other FP8 scales": any(
             chunk.config.fp8 and chunk.config.tp_only_amax_red for chunk in megatrons
         ),
@@ -182,7 +201,9 @@ def _coverage(interval: int, replicas: list[list[int]], has_updates_covered: Seq
         "compared with one replica, so a fault that repeats names both": [
             rank for ranks in replicas if len(ranks) == 2 for rank in ranks
         ],
-        "no replica, so a fault that repeats goes unseen": [ranks[0] for ranks in replicas if len(ranks) == 1],
+        "no replica, so a fault that repeats goes unseen": [
+            ranks[0] for ranks in replicas if len(ranks) == 1
+        ],
         "an optimizer whose step no neighbour can repeat": [
             rank for rank, is_covered in enumerate(has_updates_covered) if not is_covered
         ],

@@ -59,7 +59,9 @@ class KeptCall:
         for each in self._module.modules():
             if is_a(each, "LanguageModule") and hasattr(each, "build_schedule_plan"):
                 # A schedule that overlaps the experts' communication calls this, with the forward pass's arguments.
-                patches.set(each, "build_schedule_plan", functools.partial(self._plan, each.build_schedule_plan))
+                patches.set(
+                    each, "build_schedule_plan", functools.partial(self._plan, each.build_schedule_plan)
+                )
 
     @property
     def has_one(self) -> bool:
@@ -80,9 +82,13 @@ class KeptCall:
         """Replace the call's values with those of the group's rank 0."""
         own: list[Any] = []
         mapped(self._call, own.append)
-        theirs = messages.from_the_first([each.detach() if isinstance(each, Tensor) else each for each in own], group)
+        theirs = messages.from_the_first(
+            [each.detach() if isinstance(each, Tensor) else each for each in own], group
+        )
         if [isinstance(each, Tensor) for each in own] != [isinstance(each, Tensor) for each in theirs]:
-            raise InputError("--spot-check: the replicas call the model with other kinds of arguments. Drop the flag.")
+            raise InputError(
+                "--spot-check: the replicas call the model with other kinds of arguments. Drop the flag."
+            )
         waiting = iter(theirs)
 
         def taken(leaf: Any) -> Any:

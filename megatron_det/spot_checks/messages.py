@@ -43,7 +43,9 @@ def around(value: Any, ring: list[int], distance: int = 1) -> Any:
 
     def swapped(mine: Tensor, size: int) -> Tensor:
         theirs = mine.new_empty(size)
-        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, mine, ahead), dist.P2POp(dist.irecv, theirs, behind)]):
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, mine, ahead), dist.P2POp(dist.irecv, theirs, behind)]
+        ):
             work.wait()
         return theirs
 

@@ -29,12 +29,16 @@ _SUMS = ("allreduce", "all_reduce", "reduce_scatter")
 
 
 class Passes:
-    def __init__(self, chunks: Sequence[nn.Module], kept: Sequence[KeptCall], shards: Sequence[Shard]) -> None:
+    def __init__(
+        self, chunks: Sequence[nn.Module], kept: Sequence[KeptCall], shards: Sequence[Shard]
+    ) -> None:
         self._chunks, self._kept, self._shards = chunks, kept, shards
         self._log = log = EventLog()
         self._sites = {pair: Site(log, *pair, 0, None) for pair in global_modules(chunks)}
 
-    def run(self, streams: dict[str, Any], capture: Capture | None = None, file: Path | None = None) -> list[Event]:
+    def run(
+        self, streams: dict[str, Any], capture: Capture | None = None, file: Path | None = None
+    ) -> list[Event]:
         """`streams` are the random generators' states. A `capture` is written beside where the trace `file` would be."""
         with _leaving_no_trace(self._chunks), Patches() as patches:
             cuda_graphs.bypass((each for chunk in self._chunks for each in chunk.modules()), patches)
@@ -94,11 +98,15 @@ class _Terms(Observer):
         self._see(operation.name, operation.inputs)
 
     def of_a_native_sum(self, name: str, given: dict[str, Any]) -> None:
-        self._see(name, tensors_in([value for key, value in given.items() if key.startswith(("input", "tensors"))]))
+        self._see(
+            name, tensors_in([value for key, value in given.items() if key.startswith(("input", "tensors"))])
+        )
 
     def _see(self, name: str, tensors: list[Tensor]) -> None:
         for tensor in tensors if name.startswith(_SUMS) else ():
-            self._passes._add(Kind.COLLECTIVE_INPUT, "", "backward" if module_calls.in_backward() else "forward", tensor)
+            self._passes._add(
+                Kind.COLLECTIVE_INPUT, "", "backward" if module_calls.in_backward() else "forward", tensor
+            )
 
 
 def _blamed(events: Iterator[tuple[Label, int]]) -> Iterator[Event]:
@@ -124,7 +132,13 @@ def _blamed(events: Iterator[tuple[Label, int]]) -> Iterator[Event]:
             yield Event(module, "forward", digest)
         else:
             is_given = kind in (Kind.OUTPUT_GRADIENT, Kind.LOSS_GRADIENT)
-            in_backward = module if is_given else callers.get(module, "") if kind == Kind.INPUT_GRADIENT else in_backward
+            in_backward = (
+                module
+                if is_given
+                else callers.get(module, "")
+                if kind == Kind.INPUT_GRADIENT
+                else in_backward
+            )
             yield Event(callers.get(module, "") if is_given else module, "backward", digest)
 
 

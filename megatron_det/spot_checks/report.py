@@ -33,9 +33,14 @@ class Failure:
         step, saved = self.last_passed_step, self.last_passed_checkpoint
         lines = [
             f"The spot check at step {self.step} failed: {who} computes wrongly.",
-            *(f"  Rank {r}: {host}, {device}" for r, host, device in zip(self.ranks, self.hosts, self.devices, strict=True)),
+            *(
+                f"  Rank {r}: {host}, {device}"
+                for r, host, device in zip(self.ranks, self.hosts, self.devices, strict=True)
+            ),
             f"  Where: {self.module or 'the model'}, {self.phase}. It {'repeats' if self.repeats else 'does not repeat'}.",
             f"  Last check that passed: {'none' if step is None else f'step {step}'}. "
             f"Last checkpoint that passed one: {'none' if saved is None else f'step {saved}'}.",
         ]
-        return "\n".join(lines + [f"  On that machine, run: megatron-det replay {self.capture}"] * bool(self.capture))
+        return "\n".join(
+            lines + [f"  On that machine, run: megatron-det replay {self.capture}"] * bool(self.capture)
+        )

@@ -21,7 +21,9 @@ Slice = dict[str, Any]
 
 def can_be_repeated(optimizer: Any) -> bool:
     """The precision-aware optimizer scales its state by whole tensors, and keeps gradients elsewhere."""
-    is_special = getattr(optimizer, "use_decoupled_grad", False) or getattr(optimizer, "master_weights", False)
+    is_special = getattr(optimizer, "use_decoupled_grad", False) or getattr(
+        optimizer, "master_weights", False
+    )
     return type(optimizer).__name__ in _ELEMENTWISE and not is_special
 
 
@@ -48,25 +50,34 @@ class Updates:
             # It starts at a multiple of any vector's width, so a kernel treats its elements as in the whole tensor.
             start = sweep % -(-main.numel() // _ELEMENTS) * _ELEMENTS
             window = slice(start, start + _ELEMENTS)
-            self._kept[shard] = window, {
-                "module": shard.of.name.rpartition(".")[0],
-                "kind": type(optimizer).__name__,
-                "group": {k: _own(v) for k, v in groups[main].items() if isinstance(v, _PLAIN)},
-                "gradient": main.grad.detach().reshape(-1)[window].clone(),
-                "before": _values(optimizer, main, window),
-            }
+            self._kept[shard] = (
+                window,
+                {
+                    "module": shard.of.name.rpartition(".")[0],
+                    "kind": type(optimizer).__name__,
+                    "group": {k: _own(v) for k, v in groups[main].items() if isinstance(v, _PLAIN)},
+                    "gradient": main.grad.detach().reshape(-1)[window].clone(),
+                    "before": _values(optimizer, main, window),
+                },
+            )
 
     def take(self) -> list[Slice]:
         """Those of the step that has just ended."""
         kept, self._kept, self._turn = self._kept, {}, self._turn + bool(self._kept)
-        return [its | {"after": _values(shard.optimizer, shard.main, window)} for shard, (window, its) in kept.items()]
+        return [
+            its | {"after": _values(shard.optimizer, shard.main, window)}
+            for shard, (window, its) in kept.items()
+        ]
 
     def first_unlike(self, slices: list[Slice]) -> str | None:
         """The module of the first slice for which this rank's optimizer gives other bits."""
         for each in slices:
             if own := self._optimizers.get(each["kind"]):
                 found = _stepped(own, each)
-                if any(not torch.equal(_bytes(value), _bytes(found[name])) for name, value in each["after"].items()):
+                if any(
+                    not torch.equal(_bytes(value), _bytes(found[name]))
+                    for name, value in each["after"].items()
+                ):
                     return each["module"]
         return None
 
@@ -89,11 +100,18 @@ def _stepped(own: Any, its: Slice) -> dict[str, Tensor]:
     device = next(main for group in own.param_groups for main in group["params"]).device
     group = {name: _own(value) for name, value in its["group"].items()}
     stays = () if group.get("fused") or group.get("capturable") else ("step",)  # on the host
-    state = {name: value.clone() if name in stays else value.to(device, copy=True) for name, value in its["before"].items()}
+    state = {
+        name: value.clone() if name in stays else value.to(device, copy=True)
+        for name, value in its["before"].items()
+    }
     main = state.pop("")
     main.grad = its["gradient"].to(device, copy=True)
     twin = object.__new__(type(own))
-    vars(twin).update(vars(own), param_groups=[group | {"params": [main]}], state=collections.defaultdict(dict, {main: state}))
+    vars(twin).update(
+        vars(own),
+        param_groups=[group | {"params": [main]}],
+        state=collections.defaultdict(dict, {main: state}),
+    )
     step, hooked = type(own).step, torch.optim.Optimizer.profile_hook_step(print).__code__
     inspect.unwrap(step, stop=lambda each: each.__code__ is not hooked)(twin)
     return _values(twin, main, slice(None))

@@ -29,7 +29,9 @@ def of_passes(passes: Sequence[Sequence[Sequence[Event]]], replicas: Iterable[Se
     if not found:
         return None
     index, first = min(found, key=lambda each: each[0])
-    alike = (fault for at, fault in found if (at, fault.module, fault.phase) == (index, first.module, first.phase))
+    alike = (
+        fault for at, fault in found if (at, fault.module, fault.phase) == (index, first.module, first.phase)
+    )
     return dataclasses.replace(first, ranks=sorted(rank for fault in alike for rank in fault.ranks))
 
 
@@ -57,5 +59,7 @@ def of_updates(unlike: Sequence[Sequence[str | None]]) -> Fault | None:
         if others := {rank: module for rank, module in checkers.items() if module is not None}:
             is_clear = owner in others or len(others) > 1
             ranks = [owner] if is_clear else sorted({owner, *others}) if size == 2 else list(others)
-            found.append((not is_clear, Fault(ranks, next(iter(others.values())), "optimizer", owner not in others)))
+            found.append(
+                (not is_clear, Fault(ranks, next(iter(others.values())), "optimizer", owner not in others))
+            )
     return min(found, key=lambda each: each[0])[1] if found else None

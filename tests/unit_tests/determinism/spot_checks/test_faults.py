@@ -124,7 +124,9 @@ CASES = {
 def test_one_flipped_bit_is_named(name, tmp_path):
     """Two replicas cannot outvote each other, so a fault that repeats names both."""
     ranks, flags, faults = CASES[name]
-    errors = train(ranks, tmp_path, (f"{flags} --train-iters 2", None), *((flags, fault) for fault, _ in faults))
+    errors = train(
+        ranks, tmp_path, (f"{flags} --train-iters 2", None), *((flags, fault) for fault, _ in faults)
+    )
     assert errors[0] is None and not (tmp_path / "0/spot-check.json").exists()
     for number, (fault, suspects) in enumerate(faults, 1):
         found = report(tmp_path, number)
@@ -162,13 +164,18 @@ def _replay(path):
     from .faults import flip
 
     sound = bool(replay_capture(path, runs=2))
-    Patches().around(ColumnParallelLinear, "forward")(lambda real, *a, **k: (flip((y := real(*a, **k))[0]), y)[1])
+    Patches().around(ColumnParallelLinear, "forward")(
+        lambda real, *a, **k: (flip((y := real(*a, **k))[0]), y)[1]
+    )
     return [sound, bool(replay_capture(path, runs=2))]
 
 
 @pytest.mark.parametrize(
     ("phase", "message"),
-    [("stall", "SpotCheckUnfinished: The spot check at step 1 did not finish, and rank 1 did not answer"), ("death", "rank 1 died")],
+    [
+        ("stall", "SpotCheckUnfinished: The spot check at step 1 did not finish, and rank 1 did not answer"),
+        ("death", "rank 1 died"),
+    ],
 )
 def test_a_rank_that_stalls_or_dies_in_a_check_ends_every_rank(phase, message, tmp_path):
     with pytest.raises(RankError, match=message):

@@ -56,7 +56,8 @@ def test_checks_leave_no_trace_in_ddp_or_its_buffers(interval, options, heads):
 
 
 @pytest.mark.parametrize(
-    ("options", "note", "message"), [({}, {1}, "cannot copy the model's set"), ({"static_graph": True}, None, "static_graph")]
+    ("options", "note", "message"),
+    [({}, {1}, "cannot copy the model's set"), ({"static_graph": True}, None, "static_graph")],
 )
 def test_what_would_raise_a_false_alarm_or_leave_a_trace_is_refused(options, note, message):
     with pytest.raises(RankError, match=message):
