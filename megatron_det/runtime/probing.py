@@ -59,11 +59,11 @@ class Probing:
         """For a program with no trainer that we know. Its next step begins with the forward pass after an update."""
         if not self._order:
             return
-        has_updated = False
+        has_begun = has_updated = False
 
         def after_a_step(*_: object) -> None:
             nonlocal has_updated
-            has_updated = True
+            has_updated = has_begun
 
         def before_a_call(_: nn.Module) -> None:
             nonlocal has_updated
@@ -72,10 +72,12 @@ class Probing:
                 self.step({})
 
         def begin(model: Any, optimizers: Any) -> None:
+            nonlocal has_begun
+            has_begun = True
             self._attach(model, optimizers, patches)
-            patches.keep(register_optimizer_step_post_hook(after_a_step))
             programs.before_module_calls(patches, before_a_call)
 
+        patches.keep(register_optimizer_step_post_hook(after_a_step))
         discovery.before_training(begin, lambda: bool(self._facts), patches)
 
     def _attach(self, model: Any, optimizer: Any, patches: Patches) -> None:

@@ -223,7 +223,7 @@ def _naming_the_silent(step: int) -> Iterator[None]:
         silent: list[int] = []
         with contextlib.suppress(RuntimeError, ValueError):  # the store may have died too
             store, key = dist.distributed_c10d._get_default_store(), f"megatron_det/spot-check/{step}"
-            store.append(key, f"{dist.get_rank()} ")
+            store.append(key, f"{dist.get_rank()} ")  # type: ignore[attr-defined]
             time.sleep(_SECONDS_TO_ANSWER)
             answered = {*map(int, store.get(key).split())}
             if 2 * len(answered) >= dist.get_world_size():  # or the error is ours, and the others still wait

@@ -50,7 +50,7 @@ def _copied(leaf: Any) -> Any:
 class KeptCall:
     """With what the stage before had sent, so that each pipeline stage is checked by itself, with no bubble."""
 
-    def __init__(self, chunk: nn.Module, patches: Patches) -> None:
+    def __init__(self, chunk: Any, patches: Patches) -> None:
         self.is_due = True
         self._call: Any = None
         self._module: Any = chunk.module if is_a(chunk, "DistributedDataParallel") else chunk

@@ -1,4 +1,4 @@
-"""What ranks send each other in a check. While all agree, its size follows neither the model nor the number of ranks."""
+"""What ranks send in a check. While all agree, its size follows neither the model nor the number of ranks."""
 
 import io
 from typing import Any

@@ -39,7 +39,7 @@ class Passes:
     def run(
         self, streams: dict[str, Any], capture: Capture | None = None, file: Path | None = None
     ) -> list[Event]:
-        """`streams` are the random generators' states. A `capture` is written beside where the trace `file` would be."""
+        """`streams` are the generators' states. A `capture` is written beside where the trace `file` would be."""
         with _leaving_no_trace(self._chunks), Patches() as patches:
             cuda_graphs.bypass((each for chunk in self._chunks for each in chunk.modules()), patches)
             self._digest_the_state()
@@ -157,7 +157,7 @@ def _leaving_no_trace(chunks: Sequence[Any]) -> Iterator[None]:
             chunk.zero_grad_buffer()
             exits.enter_context(chunk.no_sync())
         for chunk in chunks:
-            if isinstance(chunk, nn.parallel.DistributedDataParallel) and chunk.broadcast_buffers:
+            if isinstance(chunk, nn.parallel.DistributedDataParallel) and chunk.broadcast_buffers and chunk.modules_buffers:
                 chunk._sync_buffers()
         yield
     for chunk in megatrons:

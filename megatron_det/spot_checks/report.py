@@ -37,7 +37,8 @@ class Failure:
                 f"  Rank {r}: {host}, {device}"
                 for r, host, device in zip(self.ranks, self.hosts, self.devices, strict=True)
             ),
-            f"  Where: {self.module or 'the model'}, {self.phase}. It {'repeats' if self.repeats else 'does not repeat'}.",
+            f"  Where: {self.module or 'the model'}, {self.phase}. "
+            f"It {'repeats' if self.repeats else 'does not repeat'}.",
             f"  Last check that passed: {'none' if step is None else f'step {step}'}. "
             f"Last checkpoint that passed one: {'none' if saved is None else f'step {saved}'}.",
         ]

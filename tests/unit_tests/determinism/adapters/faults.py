@@ -67,8 +67,8 @@ def _forward(forward):
         result = forward(module, *args, **kwargs)
         fault = os.environ.get("FAULT")
         if fault == "bad device" and torch.distributed.get_rank() == 1:
-            (result[0] if isinstance(result, tuple) else result).data.view(-1)[0] *= 1.01
-        if fault == "state outside the checkpoint":
+            scale = 1.01
+        elif fault == "state outside the checkpoint":
             scale = 1 + next(_calls) / 64
         elif fault not in ("racing kernel", "wrong scale") or torch.are_deterministic_algorithms_enabled():
             return result

@@ -32,7 +32,7 @@ JOBS = {
         4,
         f"{LLAMA} {FP8} tensorwise --fp8-param-gather --context-parallel-size 2 {OVERLAP} --num-layers 1",
     ),
-    "graphs-local": (2, f"--bf16 --pipeline-model-parallel-size 2 {GRAPHS} local"),
+    "graphs-local": (1, f"{LLAMA} {GRAPHS} local"),
     "graphs-engine": (
         1,
         f"{MIXTRAL} {GRAPHS} transformer_engine --cuda-graph-modules attn moe_router moe_preprocess",
