@@ -157,7 +157,11 @@ def _leaving_no_trace(chunks: Sequence[Any]) -> Iterator[None]:
             chunk.zero_grad_buffer()
             exits.enter_context(chunk.no_sync())
         for chunk in chunks:
-            if isinstance(chunk, nn.parallel.DistributedDataParallel) and chunk.broadcast_buffers and chunk.modules_buffers:
+            if (
+                isinstance(chunk, nn.parallel.DistributedDataParallel)
+                and chunk.broadcast_buffers
+                and chunk.modules_buffers
+            ):
                 chunk._sync_buffers()
         yield
     for chunk in megatrons:
