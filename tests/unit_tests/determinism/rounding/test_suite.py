@@ -61,7 +61,7 @@ def test_a_job_that_cannot_run_in_fp32_is_judged_in_its_own_precision(compare):
         ("dense: --rotary-base 15000", 1, "forward"),
         ("dense: --norm-epsilon 1e-6", 1, "forward"),
         ("dense: weight_cached_at_the_first_step", 2, "forward"),
-        ("dense: weight_decay_on_a_norm", 1, "optimizer"),
+        ("dense: weight_decay_on_a_norm", 2, "optimizer"),  # the scheduler applies it after step 1
         ("moe: loss_not_divided_by_the_microbatches", 1, "backward"),
         ("moe: routing_of_the_microbatch_before", 1, "forward"),
         ("moe: token_lost_in_the_combine", 1, "forward"),
