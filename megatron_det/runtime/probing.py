@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.classes import is_a
-from megatron_det.model_state.parameters import global_modules
 from megatron_det.compat.patches import Patches
 from megatron_det.compat.torch import programs
+from megatron_det.model_state.parameters import global_modules
 from megatron_det.rounding.order import Order
 from megatron_det.rounding.probe import Probe
 from megatron_det.rules.job import Job
@@ -44,7 +44,11 @@ class Probing:
     def start(self, model: Any, optimizer: Any, job: Job, resumed_from: int, patches: Patches) -> None:
         given = job.settings
         if "padded_vocab_size" in given:  # which 0.21 leaves unset, so the model says it
-            sizes = (vars(each).get("vocab_size") for _, each in global_modules(model) if is_a(each, "LanguageModule"))
+            sizes = (
+                vars(each).get("vocab_size")
+                for _, each in global_modules(model)
+                if is_a(each, "LanguageModule")
+            )
             self._facts["padded_vocab_size"] = given["padded_vocab_size"] or next(sizes, None)
         self._facts["is_loaded"] = bool(
             resumed_from or given.get("finetune") or given.get("pretrained_checkpoint")
