@@ -24,6 +24,7 @@ from megatron_det.bench.ranges import Ranges
 from megatron_det.collectives import scratch, shared_memory
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
+from megatron_det.records import microbatches
 from megatron_det.runtime.setup import Recording
 from megatron_det.trainer.trainer import Trainer
 
@@ -90,6 +91,7 @@ def _phases(
         "parameter norm": (trainer, "_params_norm"),
         "record": (recording, "step"),
         "spot check": (trainer.run.spot_checking if trainer.run.settings.spot_check else None, "step"),
+        "data digest": (recording and microbatches.Sum, "add"),
     }
     wait = wait_for_the_device if settle else lambda: None
 

@@ -30,7 +30,7 @@ class Microbatches:
     """
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[_Sum]] = {name: [] for name in INPUTS}
+        self._sums: dict[str, list[Sum]] = {name: [] for name in INPUTS}
         self._passes: collections.Counter[str] = collections.Counter()
         self._means = {"step": _Means(), "evaluation": _Means()}
 
@@ -50,11 +50,11 @@ class Microbatches:
 
         One that reports nothing but losses is an evaluation. Any other feeds the next step.
         """
-        read: list[_Sum] = []
+        read: list[Sum] = []
         turn = self._passes[OUTPUTS] + 1
         reports = run(_watched(iterators, turn, numbering, read))
         if reports and (has_no_loss or any(_size(leaf) > 2 for _, leaf in _leaves(reports))):
-            self._passes[OUTPUTS], outputs = turn, _Sum(turn, numbering)
+            self._passes[OUTPUTS], outputs = turn, Sum(turn, numbering)
             for report in reports:
                 outputs.add(report)
             self._sums[FORWARD_DATA] += read
@@ -84,11 +84,11 @@ class Microbatches:
         return {f"validation {name}": value for name, value in means.items()}
 
 
-def _watched(iterators: Any, turn: int, numbering: Numbering, sums: list["_Sum"]) -> Any:
+def _watched(iterators: Any, turn: int, numbering: Numbering, sums: list["Sum"]) -> Any:
     def watch(iterator: Any) -> Any:
         if not any(hasattr(iterator, name) for name in _READS):
             return iterator
-        sums.append(_Sum(turn, numbering))
+        sums.append(Sum(turn, numbering))
         return _Iterator(iterator, sums[-1].add)
 
     return list(map(watch, iterators)) if isinstance(iterators, list) else watch(iterators)
@@ -123,7 +123,7 @@ class _Iterator:
         return type(self._iterator)
 
 
-class _Sum:
+class Sum:
     """Of the microbatches of one pass. A device's tensors are digested there, with no wait until `value`."""
 
     def __init__(self, turn: int, numbering: Numbering) -> None:

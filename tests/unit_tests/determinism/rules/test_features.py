@@ -46,7 +46,7 @@ REFUSED = [
     (COLLECTIVES, {"symmetric_ar_type": "two_shot"}),
     (COLLECTIVES, {"gtp_remat_nccl_ub": True}),
     (COLLECTIVES, {"use_sharp": True}),
-    (COLLECTIVES, {"batch_invariant_mode": True}),
+    (COLLECTIVES, {"batch_invariant_collective": "multimem", "batch_invariant_mode": True}),
     (COLLECTIVES, {"transformer_impl": "inference_optimized"}),
     (LAYOUT, {"defer_embedding_wgrad_compute": True}),
     (LAYOUT, {"use_megatron_fsdp": True}),

@@ -1,0 +1,59 @@
+"""Megatron's batch-invariant mode: its own Python and its ordered sums, over stand-ins for four Triton kernels."""
+
+import functools
+
+import torch
+
+from megatron_det.compat.patches import Patches
+
+from ..trainer.runs import steps
+from .recipes import LLAMA, launch
+from .test_production_recipes import assert_close
+
+MODE = "--batch-invariant-mode --attention-backend flash --flash-attention-version 3"
+SMALL = f"{LLAMA} --train-iters 2 --hidden-dropout 0.1 --make-vocab-size-divisible-by 8"
+
+
+def _fold(parts, output=None):
+    total = functools.reduce(torch.add, parts.float()).to(parts.dtype)
+    return total if output is None else output.copy_(total)
+
+
+def _row_sums(x, parts, rows, stride, width, **_):
+    """From the last column to the first, as torch's own sum does not."""
+    parts.copy_(x.float().unflatten(1, (-1, width)).flip(-1).cumsum(-1)[..., -1].T)
+
+
+def _stand_in():
+    from megatron.core.ops.collectives import ordered_reduce
+    from megatron.core.ops.loss import vocab_sum
+    from megatron.core.transformer import utils
+    from megatron.core.transformer.custom_layers import batch_invariant_kernels as kernels
+
+    if torch.cuda.device_count():
+        return
+    patches = Patches()
+    patches.wrap(ordered_reduce, "ordered_fold", lambda _, given: _fold(**given))
+    patches.set(vocab_sum, "_row_shard_sum_kernel", type("", (), {"__getitem__": lambda *_: _row_sums})())
+    patches.set(kernels, "log_softmax", lambda x, dim: x - x.logsumexp(dim, keepdim=True))
+    patches.set(kernels, "mean_dim", lambda x, dim, keepdim: x.sum(dim, keepdim) / x.size(dim))
+    patches.wrap(utils, "set_attention_backend", lambda *_: None)  # FlashAttention has no stand-in
+
+
+def run(folder, name, ranks, flags):
+    said, sums = launch(ranks, f"{SMALL} {flags} --run-dir {folder / name}", before=_stand_in)
+    assert not sums and not [text for text in said if "not yet verified with Megatron's batch" in text]
+    return steps(folder / name)
+
+
+def test_one_process_replays_its_ordered_tensor_parallel_sums(tmp_path, device):
+    tp = "--tensor-model-parallel-size 4 --global-batch-size 2"
+    job = run(tmp_path, "job", 4, f"{MODE} {tp} --reference-layout current")
+    replay = "--global-batch-size 2 --reference-layout dp=1,tp=4"
+    assert run(tmp_path, "replay", 1, f"{MODE} {replay}") == job
+    assert_close(run(tmp_path, "control", 1, replay)[0], job[0])
+
+
+def test_it_keeps_the_order_of_the_gradients_sums(tmp_path, device):
+    flags, buckets = f"{MODE} --deterministic-collectives", "--overlap-grad-reduce --ddp-bucket-size 2000"
+    assert run(tmp_path, "one", 3, flags) == run(tmp_path, "other", 3, f"{flags} {buckets}")
