@@ -29,6 +29,11 @@ class ShardGroup(dist.ProcessGroup):
         self.real, self._name, self._members, self._network = real, name, list(members.values()), network
         threads.register_group(self, [rank - own for rank in members])
 
+    @property
+    def group_name(self) -> str:  # type: ignore[override]
+        """torch knows no such group, so Megatron's batch-invariant sums do without symmetric memory."""
+        return f"shards of {self._name}"
+
     def _exchange(self, name: str, sent: Tensor | Sequence[Tensor], likes: Sequence[Tensor]) -> list[Tensor]:
         """Send one tensor to all, or one to each. Each member's comes back in the shape of its `like`."""
         return self._network.exchange((name, self._name), self._members, sent, likes)
