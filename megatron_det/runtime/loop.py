@@ -162,7 +162,7 @@ class Loop:
         self._trained, self._step = trained, step
         patches = self.run.until_closed(Patches())
         patches.on_undo(self._forget)
-        programs.after_steps(patches, self._after_a_step)
+        programs.after_steps(patches, self._after_a_step, [each.optimizer for each in trained])
         if self.run.recording:
             self.run.recording.end_without_collectives()
 

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -80,10 +80,11 @@ def before_backward(patches: Patches, see: Callable[[torch.Tensor], None]) -> No
         return original(self, *args, **kwargs)
 
 
-def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
+def after_steps(patches: Patches, see: Callable[[Any, Any], None], known: Iterable[Any] = ()) -> None:
     """Call `see(optimizer, result)` after each step of torch's or Megatron's that is not a part of another.
 
     Megatron's optimizers have no hooks, and update the model only after their torch optimizer has stepped.
+    A `known` one may have a `step` of its own by now, as under a trace, which goes past its class's.
     """
     from megatron.core.optimizer.optimizer import MegatronOptimizer
 
@@ -114,6 +115,10 @@ def after_steps(patches: Patches, see: Callable[[Any, Any], None]) -> None:
     for kind in dict.fromkeys(_descendants(MegatronOptimizer)):
         if "step" in vars(kind):
             patches.set(kind, "step", surrounded(vars(kind)["step"]))
+    for each in known:
+        if isinstance(each, MegatronOptimizer) and (own := vars(each).get("step")):
+            unbound = surrounded(lambda _, *args, own=own, **kwargs: own(*args, **kwargs))
+            patches.set(each, "step", functools.partial(unbound, each))
 
 
 def _descendants(kind: type) -> list[type]:

@@ -164,14 +164,14 @@ def test_a_guarantee_that_does_not_hold_is_refused_by_name_on_every_rank(outcome
 def _attach_and_train(folder):
     sys.argv = ["script.py"]
     megatron_det.attach("--deterministic-collectives", "--run-dir", str(folder))
-    with pytest.raises(DeterminismError, match="'cpu:gloo,cuda:gloo'"):
-        dist.init_process_group("cpu:gloo,cuda:gloo")
+    with pytest.raises(DeterminismError, match="'cpu:gloo,cuda:ucc'"):
+        dist.init_process_group("cpu:gloo,cuda:ucc")
     megatron_det.attach()
     with pytest.raises(InputError, match="no step recorded"):
         megatron_det.detach()
 
 
-def test_attach_refuses_a_backend_for_each_device_and_an_end_with_no_step(tmp_path):
+def test_attach_refuses_a_backend_that_it_cannot_order_and_an_end_with_no_step(tmp_path):
     run_on_ranks(_attach_and_train, 1, tmp_path, backend=None)
 
 

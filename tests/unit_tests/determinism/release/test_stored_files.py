@@ -52,8 +52,8 @@ def launch(folder, command):
     return done.stdout
 
 
-def assert_identical(a, b, *, steps, traced, left_out=("aux-state",)):
-    """The release recorded no `aux-state`, so only a new run has it."""
+def assert_identical(a, b, *, steps, traced, left_out=("data", "aux-state")):
+    """The release recorded no `data` or `aux-state`, so only a new run has them."""
     status, found = report("diff", a, b)
     assert (status, found["verdict"], found["origin"]) == (0, "identical", None), found
     assert (found["steps"]["count"], found["trace"]["steps"]["count"]) == (steps, traced)
