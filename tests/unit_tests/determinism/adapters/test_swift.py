@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import pytest
@@ -10,11 +11,12 @@ from megatron_det.records.run import load_run
 
 from ..trainer.runs import contents, steps
 from . import swift_model
+from .manual import recipe
 from .server import serving
 
 pytestmark = pytest.mark.needs("swift")
 
-SFT = ["-m", "swift.cli._megatron.sft"]
+SFT, CURRENT = re.search(r"run (-m \S+) \$ARGS (.*) --run-dir", recipe("swift")).groups()
 IMPORTS = ("swift.megatron.pipelines.train.sft", "swift.megatron.trainers.base")
 COMMON = """--model model --model_type qwen2 --template chatml --dataset data.jsonl --check_model false
 --attention_backend auto --micro_batch_size 1 --global_batch_size 8 --train_iters 4 --lr 1e-3 --max_length 160
@@ -23,7 +25,6 @@ KINDS = {
     "full": ("--packing true", "--mcore_model"),
     "lora": ("--tuner_type lora --lora_dropout 0.1", "--mcore_adapter"),
 }
-CURRENT = "--reference-layout current"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def call(folder):
             made = serve(folder, IMPORTS, "torchrun", 1, swift_model.__file__, "model")
             assert made.status == 0, str(made)
             yield lambda words, flags, **env: serve(
-                folder, IMPORTS, *words.split(), *SFT, *COMMON.split(), *flags.split(), **env
+                folder, IMPORTS, *words.split(), *SFT.split(), *COMMON.split(), *flags.split(), **env
             )
 
 

@@ -1,16 +1,24 @@
 """The commands in docs/adopting.md that need the `trainers` environment, as fresh launches."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from megatron_det.adapters import ray_actors
 from megatron_det.cli import main
+from megatron_det.compat.patches import Patches
 from megatron_det.records.run import load_run
 
+from ..adapters.manual import recipe
 from ..trainer.runs import contents
 from .test_examples import EXAMPLES
+
+# What `ray job submit` tells a driver.
+JOB = {"runtime_env": {"env_vars": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}, "metadata": {}}
 
 
 @pytest.fixture
@@ -40,17 +48,26 @@ def test_ray_actors(verify):
 
 @pytest.mark.needs("ray")
 def test_a_grpo_loop_on_ray_repeats_and_resumes(tmp_path, capsys):
-    """Each launch has a cluster of its own. adapters/test_loops.py has the replays and the negative controls."""
+    """Each launch is one trainer's command in the manual, with the example in place of that trainer's driver.
 
-    def run(folder, *flags):
-        ours = ["--deterministic-collectives", "--run-dir", folder]
-        command = [sys.executable, "-m", "megatron_det", "run", EXAMPLES / "grpo.py", *ours, *flags]
-        subprocess.run(command, cwd=tmp_path, check=True, timeout=400)
+    adapters/test_loops.py has the replays and the negative controls.
+    """
+
+    def run(driver, folder, flags=""):
+        for place, example in {driver: "grpo.py", "reloadable_groups.py": "reloadable_groups.py"}.items():
+            (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(EXAMPLES / example, tmp_path / place)
+        line = recipe(driver.partition("/")[0]).replace("$ARGS", flags).replace("/shared/runs/a", folder)
+        launcher, _, words = line.partition("megatron-det ")
+        submitted = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(JOB)} if "ray job submit" in launcher else {}
+        command = [sys.executable, "-m", "megatron_det", *words.split()]
+        env = {**os.environ, **submitted, "PYTHONPATH": str(tmp_path)}
+        subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=400)
         return load_run(tmp_path / folder)
 
-    whole = run("whole")
-    run("parts", "--rollouts", "2", "--save", "saved")
-    parts = run("parts", "--load", "saved")
+    whole = run("miles/train.py", "whole")
+    run("slime/train.py", "parts", "--rollouts 2 --save saved")
+    parts = run("verl/trainer/main_ppo.py", "parts", "--load saved")
     assert (
         whole.header["guarantee"] == "deterministic-collectives" and whole.header["launches"][0]["ranks"] == 3
     )
@@ -64,10 +81,22 @@ def test_a_grpo_loop_on_ray_repeats_and_resumes(tmp_path, capsys):
 
 
 @pytest.mark.needs("ray")
-@pytest.mark.parametrize("script", ["grpo.py", "own_loop_adapter.py"])
-def test_check_starts_no_cluster_and_says_that_it_cannot_read_a_loop(script):
+def test_a_driver_that_leaves_it_to_ray_to_connect_attaches_its_workers_too():
+    """As those of miles and slime do."""
+    import ray
+
+    asked = []
+    with Patches() as patches:
+        patches.set(ray, "init", lambda runtime_env=None: asked.append(runtime_env))
+        ray_actors.install(print, lambda: None, patches)
+        ray._private.auto_init_hook.auto_init_ray()
+    assert [list(each) for each in asked] == [["worker_process_setup_hook"]]
+
+
+@pytest.mark.needs("ray")
+def test_check_starts_no_cluster_and_says_that_it_cannot_read_a_driver():
     done = subprocess.run(
-        [sys.executable, "-m", "megatron_det", "check", EXAMPLES / script], capture_output=True, text=True
+        [sys.executable, "-m", "megatron_det", "check", EXAMPLES / "grpo.py"], capture_output=True, text=True
     )
     assert done.returncode == 2 and "cannot read" in done.stderr, done.stderr
 
