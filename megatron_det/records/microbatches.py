@@ -210,7 +210,7 @@ class _Means:
         for name in sorted({name for each in contributions for name in each}):
             columns = zip(*(each[name] for each in contributions if name in each), strict=True)
             total, count = (_exact_sum([*map(_parse, column)]) for column in columns)
-            means[name] = float(total / count) if count else math.nan
+            means[name] = float(total / (count or 1))  # slime keeps the count to itself
         return means
 
 

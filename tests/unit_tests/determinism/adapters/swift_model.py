@@ -8,13 +8,12 @@ from pathlib import Path
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 
-def write_conversations(path, changed=None):
-    """`changed` is the index of a conversation in whose answer one letter is another."""
+def write_conversations(path):
     draw = random.Random(0)
     rows = []
-    for index in range(61):
+    for _ in range(121):
         question = "".join(draw.choices("abcdef", k=draw.randint(2, 12)))
-        answer = ("z" if index == changed else "y") + question[::-1]
+        answer = question[::-1]
         rows.append(
             {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
         )

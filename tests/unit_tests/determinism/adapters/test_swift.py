@@ -20,7 +20,8 @@ SFT, CURRENT = re.search(r"run (-m \S+) \$ARGS (.*) --run-dir", recipe("swift"))
 IMPORTS = ("swift.megatron.pipelines.train.sft", "swift.megatron.trainers.base")
 COMMON = """--model model --model_type qwen2 --template chatml --dataset data.jsonl --check_model false
 --attention_backend auto --micro_batch_size 1 --global_batch_size 8 --train_iters 4 --lr 1e-3 --max_length 160
---dataloader_num_workers 0 --split_dataset_ratio 0.2 --eval_steps 2 --eval_iters 1 --save_safetensors false"""
+--dataloader_num_workers 0 --split_dataset_ratio 0.4 --eval_steps 2 --eval_iters 1 --save_safetensors false
+--dataloader_multiprocessing_context fork"""
 KINDS = {
     "full": ("--packing true", "--mcore_model"),
     "lora": ("--tuner_type lora --lora_dropout 0.1", "--mcore_adapter"),
@@ -74,15 +75,15 @@ def test_the_record_has_the_losses_that_it_logged_and_its_arguments(job, folder)
 
 
 def test_one_process_continues_four_ranks_with_the_same_bits(job, call, folder):
-    def continued(name, layout):
+    def continued(name, guarantee):
         resume = f"{job.resume} {job.name}/checkpoint-2 --finetune false --run-dir {job.name}-{name}"
-        ended = call("run --nproc 1", f"{job.flags} {resume} --reference-layout {layout} --job-dir none")
+        ended = call("run --nproc 1", f"{job.flags} {resume} {guarantee} --job-dir none")
         assert ended.status == 0, str(ended)
         return steps(folder / f"{job.name}-{name}"), ended.err
 
-    whole, (lines, said) = steps(folder / f"{job.name}-run"), continued("one", "current")
+    whole, (lines, said) = steps(folder / f"{job.name}-run"), continued("one", CURRENT)
     assert lines == whole[2:] and "DeterminismWarning: The" not in said, said
-    lines, said = continued("other", "dp=2")
+    lines, said = continued("other", "--deterministic-collectives")
     assert lines[0]["state"] != whole[2]["state"] and "The bits will change" in said
 
 
@@ -112,6 +113,7 @@ def test_verify_resumes_it(job, call):
 @pytest.mark.parametrize("kind", KINDS)
 def test_verify_finds_a_racing_kernel_and_a_resume_that_forgets(call, kind):
     flags = f"{KINDS[kind][0]} --cross_entropy_loss_fusion false --train_iters 2 --trace"
+    flags += " --global_batch_size 1 --eval_iters 0"
     status, report = verdict(call, "--nproc 1", flags, FAULT="racing kernel")
     assert (status, report["same_data"], report["first_difference"]["step"]) == (1, True, 1)
     status, report = verdict(call, "--nproc 1 --resume-at 1", flags, FAULT="state outside the checkpoint")
