@@ -2,13 +2,13 @@
 
 import functools
 
+import pytest
 import torch
 
 from megatron_det.compat.patches import Patches
 
 from ..trainer.runs import steps
 from .recipes import LLAMA, launch
-from .test_production_recipes import assert_close
 
 MODE = "--batch-invariant-mode --attention-backend flash --flash-attention-version 3"
 SMALL = f"{LLAMA} --train-iters 2 --hidden-dropout 0.1 --make-vocab-size-divisible-by 8"
@@ -22,6 +22,16 @@ def _fold(parts, output=None):
 def _row_sums(x, parts, rows, stride, width, **_):
     """From the last column to the first, as torch's own sum does not."""
     parts.copy_(x.float().unflatten(1, (-1, width)).flip(-1).cumsum(-1)[..., -1].T)
+
+
+def _rounding_each_sum():
+    from megatron.core.ops.collectives import ordered_reduce
+
+    def fold(_, given):
+        return _fold(functools.reduce(torch.add, given["parts"])[None], given.get("output"))
+
+    _stand_in()
+    Patches().wrap(ordered_reduce, "ordered_fold", fold)
 
 
 def _stand_in():
@@ -40,8 +50,8 @@ def _stand_in():
     patches.wrap(utils, "set_attention_backend", lambda *_: None)  # FlashAttention has no stand-in
 
 
-def run(folder, name, ranks, flags):
-    said, sums = launch(ranks, f"{SMALL} {flags} --run-dir {folder / name}", before=_stand_in)
+def run(folder, name, ranks, flags, before=_stand_in):
+    said, sums = launch(ranks, f"{SMALL} {flags} --run-dir {folder / name}", before=before)
     assert not sums and not [text for text in said if "not yet verified with Megatron's batch" in text]
     return steps(folder / name)
 
@@ -51,7 +61,8 @@ def test_one_process_replays_its_ordered_tensor_parallel_sums(tmp_path, device):
     job = run(tmp_path, "job", 4, f"{MODE} {tp} --reference-layout current")
     replay = "--global-batch-size 2 --reference-layout dp=1,tp=4"
     assert run(tmp_path, "replay", 1, f"{MODE} {replay}") == job
-    assert_close(run(tmp_path, "control", 1, replay)[0], job[0])
+    assert run(tmp_path, "plain", 1, replay)[0]["grad-norm"] == pytest.approx(job[0]["grad-norm"], 2e-2)
+    assert run(tmp_path, "control", 1, f"{MODE} {replay}", _rounding_each_sum)[0]["state"] != job[0]["state"]
 
 
 def test_it_keeps_the_order_of_the_gradients_sums(tmp_path, device):
