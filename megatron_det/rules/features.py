@@ -223,7 +223,7 @@ FEATURES = (
                "gtp_remat_reduce_scatter_with_fp32_accumulation"), (_C, _C, _K)),
     Feature("Megatron's batch-invariant mode", on("batch_invariant_mode"), (_K, _K, _K)),
     Feature("batch-invariant sums in the NVLink switch",
-            on("batch_invariant_mode") & one_of("batch_invariant_collective", "multimem"), (_U, _R, _R),
+            one_of("batch_invariant_collective", "multimem") & on("batch_invariant_mode"), (_U, _R, _R),
             "The switch adds the experts' outputs in an order of its own.",
             "Pass --batch-invariant-collective ordered."),
     Feature("inference-optimized layers",
