@@ -127,6 +127,8 @@ def _describe(one: Checked) -> Iterator[str]:
         yield from (f"  change the environment: {text}" for text in answer.environment.refusals)
         yield from (f"  not examined: {text}" for text in answer.unexamined if text not in one.notes)
         yield from (f"  warning: {text}" for text in (*answer.flags.warnings, *answer.environment.warnings))
+        if answer.not_verified_on_a_gpu and not answer.refused:
+            yield f"  not yet verified on a GPU: {'; '.join(answer.not_verified_on_a_gpu)}"
 
 
 def _print(checked: list[Checked], skipped: dict[str, str]) -> None:

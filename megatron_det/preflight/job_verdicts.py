@@ -7,6 +7,7 @@ from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.guarantee import Guarantee
 from megatron_det.preflight import dry_run, jobs
+from megatron_det.rules import features
 from megatron_det.rules.report import Report, Verdict
 
 GUARANTEES = (Guarantee.MODE, Guarantee.COLLECTIVES, Guarantee.LAYOUT)
@@ -32,6 +33,7 @@ class Answer:
     flags: Messages
     environment: Messages
     unexamined: list[str]
+    not_verified_on_a_gpu: list[str]
 
     @property
     def refused(self) -> bool:
@@ -91,4 +93,6 @@ def _answer(settings: jobs.Settings, guarantee: Guarantee, launch: jobs.Launch, 
         report = Report(guarantee, tuple(part))
         return Messages([*report.messages(Verdict.REFUSED), *more], report.messages(Verdict.WARNING))
 
-    return Answer(messages(False, *launch.refusals), messages(True), [*settings.gaps, *launch.gaps])
+    unverified = features.not_verified_on_a_gpu(vars(launch.configs[0]), guarantee)
+    gaps = [*settings.gaps, *launch.gaps]
+    return Answer(messages(False, *launch.refusals), messages(True), gaps, unverified)

@@ -292,6 +292,13 @@ def test_a_flag_that_is_read_by_its_name_can_be_false(check, value, verdict):
     assert command_lines.by_name([["--no-fusion", value]]) == {"fusion": not is_set, "no_fusion": is_set}
 
 
+def test_the_features_that_have_not_run_on_a_gpu_are_named_for_each_guarantee(check, command):
+    flags = "--tensor-model-parallel-size", 2
+    answers = check(*flags)[1]["jobs"][0]["guarantees"].values()
+    assert ["tensor parallelism" in each["not_verified_on_a_gpu"] for each in answers] == [True, False, True]
+    assert command("check", *flags)[1].count("not yet verified on a GPU: tensor parallelism") == 2
+
+
 def test_a_login_node_judges_for_a_gpu(check, monkeypatch):
     def answer(*flags):
         return check(*flags)[1]["jobs"][0]["guarantees"]["deterministic-mode"]
