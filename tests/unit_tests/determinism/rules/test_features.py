@@ -73,6 +73,7 @@ REFUSED = [
     (LAYOUT, {"reset_attention_mask": True, "pipeline_model_parallel_size": 3}),
     (LAYOUT, {"non_persistent_ckpt_type": "local"}),
     (LAYOUT, {"ckpt_format": "torch", "save": "d"}),
+    (LAYOUT, {"muon_ns_batch_size": 8, "muon_tp_mode": "layer_sharded"}),
     (LAYOUT, {"optimizer": "sgd"}),
 ]
 
