@@ -87,8 +87,9 @@ def main(argv: Sequence[str]) -> int:
     if args.step_range:
         raise InputError("--step-range needs --nvtx-sum.")
 
-    is_script = bool(overrides) and not overrides[0].startswith("-")
-    ours, script = split_flags(overrides) if is_script else (plan.parse_overrides(overrides), [])
+    ours, script = split_flags(overrides)
+    if not script or script[0].startswith("-"):
+        ours, script = plan.parse_overrides(overrides), []
     run_dir, (chosen, device) = ours.run_dir, _plan(args, overrides, ours.reference_layout, script)
     samples = jobs.run(chosen, run_dir)
     if samples is None:

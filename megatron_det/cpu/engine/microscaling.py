@@ -135,6 +135,11 @@ def _unpacked(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
+def zero_pad_kernel(call: Any) -> None:
+    """A Triton kernel, which pads the scales that sequence parallelism has gathered."""
+    _fill(call.out_ptr.zero_(), call.inp_ptr)
+
+
 # With --fp4-param-gather, each rank casts its run of a flattened `h` by `w` weight.
 
 

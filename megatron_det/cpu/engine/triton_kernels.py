@@ -1,4 +1,4 @@
-"""Triton launches. The RoPE kernels of Megatron's multi-latent attention have stand-ins, and any other raises.
+"""Triton launches. Multi-latent attention's RoPE and the padding of NVFP4's scales have stand-ins. Any other raises.
 
 A stand-in reads the kernel's arguments by name, and writes where the kernel would.
 """
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from megatron_det.compat.patches import Patches
-from megatron_det.cpu.engine import rope
+from megatron_det.cpu.engine import microscaling, rope
 from megatron_det.cpu.engine.extension import Extension, missing
 from megatron_det.cpu.engine.operands import widened
 
 kernels = Extension("megatron.core.fusions.fused_mla_yarn_rope_apply")
+kernels.provides(microscaling.zero_pad_kernel)
+_MODULES = kernels.__name__, "transformer_engine.common.triton.pad"
 
 
 def install(patches: Patches) -> None:
@@ -31,7 +33,7 @@ def install(patches: Patches) -> None:
         if not isinstance(inner, jit.JITFunction):  # Triton's interpreter needs no GPU
             return real(kernel, grid)
         module, name = inner.fn.__module__, inner.fn.__name__
-        if module != kernels.__name__ or name not in kernels.__all__:
+        if module not in _MODULES or name not in kernels.__all__:
             missing(f"The Triton kernel {module}.{name}")
         return lambda *args, **kwargs: getattr(kernels, name)(
             SimpleNamespace(**dict(zip(inner.arg_names, args, strict=False)), **kwargs)

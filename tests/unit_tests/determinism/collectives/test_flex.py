@@ -1,5 +1,7 @@
 """DeepEP's and HybridEP's order of addition in torch: against the order written out, and against their kernels."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -52,7 +54,9 @@ def _layer(dispatcher, backend, dtype):
         params_dtype=dtype,
     )
     torch.manual_seed(0)
-    layer = build_module(get_moe_module_spec(use_te=False, num_experts=8), config=config).to(stack.device())
+    spec = get_moe_module_spec(use_te=False, num_experts=8)  # from 0.21 a function
+    build = spec if isinstance(spec, functools.partial) else functools.partial(build_module, spec)
+    layer = build(config=config).to(stack.device())
     torch.manual_seed(dist.get_rank())
     x = torch.randn(TOKENS, 1, 512).to(stack.device(), dtype).requires_grad_()
     (y := layer(x)[0]).backward(x.detach())

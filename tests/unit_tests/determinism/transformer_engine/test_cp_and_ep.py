@@ -15,7 +15,7 @@ from ..invariance.scripts import launch, logged
 from ..trace import faults
 from ..trainer.runs import DROPOUT, TP2, steps
 from .recipes import DEEPSEEK, ENGINE, EP, EXPERTS, FP8, LLAMA, SHARDED
-from .test_production_recipes import FLEX, MAMBA
+from .test_production_recipes import FLEX, MAMBA, NVFP4
 
 CP2, CP4 = "--context-parallel-size 2", "--context-parallel-size 4"
 SMALL = f"{ENGINE} {DROPOUT} --train-iters 2 --global-batch-size 4 --reference-layout current"
@@ -97,6 +97,7 @@ def test_gathered_and_hierarchical_attention_are_continued_on_two_ranks(tmp_path
 
 BELOW_THE_TP_SIZE = {
     "fp8": f"{FP8} tensorwise --fp8-param-gather {SHARDED}",
+    "nvfp4": f"{LLAMA} {NVFP4} --num-layers 1 --hidden-size 64 --seq-length 64 --max-position-embeddings 64",
     "mamba-with-deep-ep-and-its-own-expert-tp": (
         f"{LLAMA} {EXPERTS} {MAMBA} --hybrid-layer-pattern M*E- {EP} --expert-tensor-parallel-size 1 {FLEX} deepep "
         "--te-rng-tracker"

@@ -275,6 +275,12 @@ def nvfp4_takes_the_nearest_value_or_one_of_two_at_random(te):
 
 
 @check
+def gathered_nvfp4_scales_are_padded_with_zeros(te):
+    scales = torch.arange(1, 16, dtype=torch.uint8).view(5, 3)
+    assert torch.equal(te.distributed.pad_columnwise_scale_inv(scales), F.pad(scales, (0, 1, 0, 123)))
+
+
+@check
 def mambas_scan_is_its_recurrence(te):
     inputs = torch.randn(2, 9, 2 * 8 + 2 * 6 + 4), torch.randn(20, 3), torch.randn(20), torch.randn(4)
     (zxbcdt, taps, bias, dt_bias), a, d = (each.double() for each in inputs), -torch.rand(4), torch.randn(4)

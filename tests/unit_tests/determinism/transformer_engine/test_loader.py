@@ -15,13 +15,13 @@ import torch
 from megatron_det.compat import probes, stack
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu import devices, startup
-from megatron_det.cpu.engine import apex, extension, loader
+from megatron_det.cpu.engine import apex, extension, loader, mamba
 from megatron_det.errors import InputError
 from megatron_det.testing import run_on_ranks
 
 pytestmark = pytest.mark.skipif(not stack.uses_stand_ins(), reason="the stand-ins are not in use")
 
-_MODULES = [module.__name__ for module in (extension.tex, *apex.MODULES)]
+_MODULES = [module.__name__ for module in (extension.tex, *apex.MODULES, *mamba.MODULES)]
 
 
 class _AllBut(Patches):
@@ -52,6 +52,9 @@ def _use_the_engine():
     assert te.is_bf16_available()
     with mock.patch.object(torch.version, "cuda", None):
         assert te.is_fp8_block_scaling_available()
+    assert te.is_mxfp8_available() and te.is_nvfp4_available()
+    for quantizer in (te.MXFP8Quantizer(extension.DType.kFloat8E4M3), te.NVFP4Quantizer()):
+        assert (quantizer(torch.ones(32, 32)) + 0).sum() == pytest.approx(1024)
     for name, (dtype, case) in CASES.items():
         if dtype == torch.float32 and name.startswith(
             ("linear", "permute", "sort", "router", "rotary_of_latent")

@@ -43,7 +43,11 @@ JOBS = {
     ),
     "mamba": (f"{MAMBA} {PRECISION_AWARE} --te-rng-tracker", f"{PP2} {OVERLAP}"),
     "nvfp4": (NVFP4, PP2),
-    "offload": (OFFLOAD, "--ddp-reduce-scatter-with-fp32-accumulation"),
+    "offload": (
+        f"{OFFLOAD} {EXPERTS} {FLEX} deepep --moe-router-topk 3 --num-layers 1",
+        "--expert-model-parallel-size 4 --ddp-reduce-scatter-with-fp32-accumulation",
+    ),
+    "muon": (f"{EXPERTS} --optimizer muon {SHARDED}", f"{EP} {OVERLAP}"),
 }
 
 
@@ -63,16 +67,18 @@ def _rounding_as_megatron_does():
     Patches().set(layer_calls, "after", lambda *args: None)
 
 
-@pytest.mark.parametrize("name", JOBS)
+# Muon's released package does not suit megatron-core 0.21. On a CPU, test_bridge_recipes.py trains with it.
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.gpu] * (n == "muon")) for n in JOBS])
 def test_one_process_continues_with_the_same_bits(name, tmp_path, device):
+    if name == "muon":
+        pytest.importorskip("emerging_optimizers.legacy_soap")
     flags, layout = JOBS[name]
     whole = run(tmp_path, "whole", 4, f"{flags} {layout} {CURRENT} --save {tmp_path}/saves --save-interval 2")
     flags += f" --load {tmp_path}/saves --ckpt-step 2"
     assert run(tmp_path, "continued", 1, f"{flags} --layout-invariant") == whole[2:]
     # Plain Megatron cannot load the optimizer at another EP size.
-    other = (
-        "--reference-layout dp=4,ep=2" if name == "deepseek" else "--deterministic-collectives --no-load-rng"
-    )
+    has_ep = "--expert-model-parallel-size" in layout
+    other = "--reference-layout dp=2,ep=2" if has_ep else "--deterministic-collectives --no-load-rng"
     assert_close(*run(tmp_path, "control", 1, f"{flags} {other}"), whole[2])
 
 
@@ -164,7 +170,7 @@ def test_a_batch_size_schedule_document_masks_and_full_validation(tmp_path, devi
 
 
 def test_the_benchmark_times_a_script_and_keeps_its_record(tmp_path, device):
-    flags = f"{SCRIPT} {ENGINE} {SMALL} {MAMBA} {CURRENT} --rounds 2 --warmup 1 --max-ratio 99 --run-dir {tmp_path}"
+    flags = f"{CURRENT} {SCRIPT} {ENGINE} {SMALL} {MAMBA} --rounds 2 --warmup 1 --max-ratio 99 --run-dir {tmp_path}"
     command = [sys.executable, "-m", "megatron_det", "bench", "step", "--json", *flags.split()]
     (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
     assert len(result["rounds"]) == 2 and min(map(min, result["rounds"])) > 0

@@ -50,7 +50,7 @@ MODELS = {
     "tensorwise-averaged": Model(
         f"{FP8} tensorwise --num-layers 2 --ddp-average-in-collective", tolerance=0.1
     ),
-    "blockwise": Model(f"{FP8} blockwise --num-layers 2", tolerance=0.1),
+    "blockwise": Model(f"{FP8} blockwise --num-layers 2 --fp8-param-gather {SHARDED}", tolerance=0.1),
     "fp16-delta-net-forced": Model(
         f"--fp16 --initial-loss-scale 131072 --loss-scale-window 1 {EXPERTS} --disable-bias-linear {DELTA_NET} "
         "--moe-router-force-load-balancing --experimental-attention-variant gated_delta_net --linear-attention-freq 2",
