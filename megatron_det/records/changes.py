@@ -5,10 +5,10 @@ import operator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
 from megatron_det.compat.patches import Patches
+from megatron_det.compat.torch import programs
 from megatron_det.model_state.parameters import Model, chunks_of
 
 
@@ -23,9 +23,7 @@ class Changes:
         self._successors: dict[int, Any] = {}
         self._stepped: dict[int, Any] = {}
         if any(map(_is_plain, self._optimizers())):
-            patches.keep(
-                register_optimizer_step_post_hook(lambda each, *_: self._stepped.update({id(each): each}))
-            )
+            programs.after_torch_steps(patches, lambda each: self._stepped.update({id(each): each}))
         self.accept()
 
     @property

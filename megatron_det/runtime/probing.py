@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_det.compat.classes import is_a
 from megatron_det.compat.patches import Patches
@@ -85,7 +84,7 @@ class Probing:
             self._attach(model, optimizers, patches)
             programs.before_module_calls(patches, before_a_call)
 
-        patches.keep(register_optimizer_step_post_hook(after_a_step))
+        programs.after_torch_steps(patches, after_a_step)
         discovery.before_training(begin, lambda: bool(self._facts), patches)
 
     def _attach(self, model: Any, optimizer: Any, patches: Patches) -> None:

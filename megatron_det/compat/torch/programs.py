@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from megatron_det.compat.patches import Patches
+from megatron_det.compat.patches import Patches, SharedPatches
 
 # These step an optimizer on zeros, only so that it has state to load into.
 _ALLOCATING = ("sharded_state_dict", "load_state_dict", "dummy_step")
@@ -80,6 +80,19 @@ def before_backward(patches: Patches, see: Callable[[torch.Tensor], None]) -> No
         return original(self, *args, **kwargs)
 
 
+def _tell_each_user(optimizer: Any, *_: Any) -> None:
+    for see in list(_STEP_HOOK.users):
+        see(optimizer)
+
+
+_STEP_HOOK = SharedPatches(lambda patches: patches.keep(register_optimizer_step_post_hook(_tell_each_user)))
+
+
+def after_torch_steps(patches: Patches, see: Callable[[Any], object]) -> None:
+    """Call `see(optimizer)`. All share one global hook, since torch lets no hook add or remove another."""
+    patches.enter(_STEP_HOOK.used_by(see))
+
+
 def after_steps(patches: Patches, see: Callable[[Any, Any], None], known: Iterable[Any] = ()) -> None:
     """Call `see(optimizer, result)` after each step of torch's or Megatron's that is not a part of another.
 
@@ -111,7 +124,7 @@ def after_steps(patches: Patches, see: Callable[[Any, Any], None], known: Iterab
         if depth <= 1:
             see(optimizer, result)
 
-    patches.keep(register_optimizer_step_post_hook(lambda optimizer, *_: ended(optimizer, None)))
+    after_torch_steps(patches, lambda optimizer: ended(optimizer, None))
     for kind in dict.fromkeys(_descendants(MegatronOptimizer)):
         if "step" in vars(kind):
             patches.set(kind, "step", surrounded(vars(kind)["step"]))

@@ -144,6 +144,20 @@ def test_every_trained_module_is_covered_also_one_that_comes_later(tmp_path):
     assert a[0] == b[0] and a[1]["state"] != b[1]["state"]
 
 
+def test_a_program_may_have_a_hook_of_its_own_on_every_optimizer(tmp_path):
+    script = program(
+        tmp_path,
+        """
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        seen, model = [], nn.Linear(4, 4)
+        register_optimizer_step_post_hook(lambda *_: seen.append(None))
+        train(model, torch.optim.SGD(model.parameters()))
+        assert len(seen) == 1
+        """,
+    )
+    assert run(1, script, "--run-dir", tmp_path / "run") == 0 and len(steps(tmp_path / "run")) == 1
+
+
 def test_a_pipelined_loop_on_megatrons_optimizer_is_recorded_and_traced(tmp_path):
     script = program(
         tmp_path,
