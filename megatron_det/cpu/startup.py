@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any
 
-from megatron_det.compat import extensions, probes, stack
+from megatron_det.compat import classes, extensions, probes, stack
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 
@@ -56,7 +56,7 @@ def preload() -> None:
     gc.disable()
     try:
         prepare()
-        gc.freeze()
+        classes.freeze()
     finally:
         if was_enabled:
             gc.enable()

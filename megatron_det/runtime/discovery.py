@@ -41,7 +41,7 @@ def find(made: Sequence[Any]) -> tuple[list[nn.Module], list[Any]]:
     """
     gc.collect()  # so that no run finds a wrapper that another has already freed
     model, optimizers = _look(made)
-    if not model and gc.get_freeze_count():  # the program has called gc.freeze, which hides what it had built
+    if not model and gc.get_freeze_count():  # the program had called gc.freeze before it attached
         gc.unfreeze()
         model, optimizers = _look(made)
         gc.freeze()

@@ -247,10 +247,9 @@ def _load_remainders(patches: Patches) -> None:
     @patches.around(DistributedOptimizer, "_set_main_param_and_optimizer_states")
     def as_integers(set_states: Any, self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
         is_kept = self.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
-        if is_kept and getattr(self.optimizer, "store_param_remainders", False):
+        has_remainders = getattr(self.optimizer, "store_param_remainders", False)
+        if is_kept and has_remainders and parameter.dtype == torch.bfloat16:
             remainders = tensors["param"].to(torch.int16)
-            if torch.equal(
-                remainders, tensors["param"]
-            ):  # Otherwise they are whole weights, which it refuses.
+            if torch.equal(remainders, tensors["param"]):  # or they are whole weights, which it refuses
                 tensors = {**tensors, "param": remainders}
         set_states(self, parameter, tensors)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import importlib
 import json
 import os
@@ -11,6 +10,8 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+
+from megatron_det.compat import classes
 
 DATASETS = "megatron.core.datasets.gpt_dataset"
 
@@ -107,7 +108,7 @@ def _serve():
     for folder, modules, argv, env in map(json.loads, sys.stdin):
         for module in modules:
             importlib.import_module(module)
-        gc.freeze()
+        classes.freeze()
         os.chdir(folder)
         with open("out", "w") as out, open("err", "w") as err:
             print(_in_a_fork(argv, env, out.fileno(), err.fileno()), file=answers, flush=True)

@@ -158,6 +158,24 @@ def test_a_program_may_have_a_hook_of_its_own_on_every_optimizer(tmp_path):
     assert run(1, script, "--run-dir", tmp_path / "run") == 0 and len(steps(tmp_path / "run")) == 1
 
 
+def test_an_average_of_the_weights_is_covered_though_the_program_froze_the_collector(tmp_path):
+    script = program(
+        tmp_path,
+        """
+        import gc
+        model, average = nn.Linear(4, 4), nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        gc.freeze()
+        for _ in range(2):
+            train(model, optimizer)
+            average.weight.data.lerp_(model.weight.data, float(sys.argv[1]))
+        """,
+    )
+    for name, rate in {"a": 0.1, "b": 0.1, "other": 0.2}.items():
+        run(1, script, rate, "--run-dir", tmp_path / name)
+    assert [main(["diff", str(tmp_path / "a"), str(tmp_path / name)]) for name in ("b", "other")] == [0, 1]
+
+
 def test_a_pipelined_loop_on_megatrons_optimizer_is_recorded_and_traced(tmp_path):
     script = program(
         tmp_path,

@@ -1,7 +1,6 @@
 """Runs `megatron-det` commands in forks of one process that has imported Megatron, which saves seconds on each."""
 
 import contextlib
-import gc
 import importlib
 import multiprocessing
 import os
@@ -9,6 +8,7 @@ import sys
 import tempfile
 
 from megatron_det import cli
+from megatron_det.compat import classes
 from megatron_det.compat.cpu import portable_cpu
 from megatron_det.launch import processes
 
@@ -31,7 +31,7 @@ def command(words):
 
 def _in_a_fork(folder, function, args):
     importlib.import_module("megatron_det.launch._preload")
-    gc.freeze()  # or each fork visits those objects as it ends
+    classes.freeze()  # or each fork visits those objects as it ends
     with tempfile.TemporaryFile("w+") as output:
 
         def main():

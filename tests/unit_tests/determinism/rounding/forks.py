@@ -1,14 +1,15 @@
 """Launches that are forks of one process which has imported Megatron. That saves seconds on each."""
 
 import contextlib
-import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 
 from megatron_det import cli
+from megatron_det.compat import classes
 from megatron_det.compat.megatron import scripts
 from megatron_det.compat.patches import Patches
 from megatron_det.launch import processes
@@ -41,7 +42,7 @@ def _prepare():
     def launch(launch, self, command, *rest):  # under another name, the built-in trainer gets no server
         return launch(self, ["python", *command[1:]], *rest)
 
-    gc.freeze()
+    classes.freeze()
 
 
 @contextlib.contextmanager
@@ -58,6 +59,7 @@ def command(folder, words, env):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
 
         def main():
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
             os.chdir(folder)
             os.environ.update(env)
             sys.path[:0] = filter(None, [env.get("PYTHONPATH")])

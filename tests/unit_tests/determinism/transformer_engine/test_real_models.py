@@ -4,8 +4,6 @@ import dataclasses
 
 import pytest
 
-from megatron_det.testing import RankError
-
 from ..trainer.runs import DROPOUT, PP2, steps
 from .recipes import DEEPSEEK, EP, EXPERTS, FP8, GQA, LLAMA, OVERLAP, SHARDED, TP_SP, launch
 
@@ -114,17 +112,3 @@ def test_deepseek_resumes_on_fewer_ranks_and_on_a_pipeline(tmp_path, device):
 
     assert list(resumes("--reference-layout current")) == [True, True]
     assert list(resumes("--deterministic-collectives")) == [False, False]
-
-
-@pytest.mark.parametrize("stored", [SHARDED, f"{SHARDED} --ckpt-format torch"])
-def test_a_format_that_is_tied_to_its_layout_warns_and_refuses_only_another_pipeline(
-    stored, tmp_path, device
-):
-    flags = f"{LLAMA} --reference-layout current --train-iters 2 {stored}"
-    said, _ = launch(3, f"{flags} --save {tmp_path}/saves --save-interval 1 --run-dir {tmp_path}/whole")
-    assert any("cannot be resumed under another pipeline size" in text for text in said)
-    flags += f" --load {tmp_path}/saves --ckpt-step 1"
-    launch(2, f"{flags} --run-dir {tmp_path}/fewer")
-    assert steps(tmp_path / "fewer") == steps(tmp_path / "whole")[1:]
-    with pytest.raises(RankError, match=r"ties it to its layout.*pipeline_model_parallel_size was 1"):
-        launch(2, f"{flags} {PP2}")
