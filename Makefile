@@ -24,8 +24,11 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	trainer/test_commands.py::test_verify_takes_a_script_and_several_layouts \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
 	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
-TESTS_te := $(SUITE)/rounding $(SUITE)/spot_checks $(SUITE)/transformer_engine
-TESTS_trainers := $(SUITE)/adapters $(SUITE)/integrations/test_other_trainers.py
+TESTS_te := $(SUITE)/transformer_engine $(SUITE)/spot_checks $(SUITE)/rounding
+TESTS_trainers := $(SUITE)/integrations/test_other_trainers.py $(SUITE)/adapters
+# These two start with their longest files, so that both workers end together.
+ORDER_te := --no-loadscope-reorder
+ORDER_trainers := $(ORDER_te)
 # tests/environments.py checks that a test which one environment cannot run is in the list of one that can.
 export TESTS_newest TESTS_te TESTS_trainers
 
@@ -38,7 +41,7 @@ verify: install
 # Compiled first, or every rank would compile its imports again where Python does not write bytecode.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q megatron_det tests
-	$(BIN)/python -m pytest -n 2 --dist loadfile --ci-env $(CI_ENV) $(TESTS_$(CI_ENV)) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ORDER_$(CI_ENV)) --ci-env $(CI_ENV) $(TESTS_$(CI_ENV)) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ FLAGS = {
     "--save-interval": ("checkpoint", "save_interval", int),
     "--overlap-grad-reduce": ("ddp", "overlap_grad_reduce", bool),
     "--ddp-bucket-size": ("ddp", "bucket_size", int),
-    "--cross-entropy-loss-fusion": ("model", "cross_entropy_loss_fusion", bool),
+    "--hybrid-context-parallel": ("model", "hybrid_context_parallel", bool),
 }
 
 if __name__ == "__main__":

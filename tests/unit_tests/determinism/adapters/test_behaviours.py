@@ -47,6 +47,7 @@ _BRIDGE = Column(
     HERE / "bridge_script.py",
     needs="megatron.bridge",
     imports=("megatron.bridge.training.pretrain", "megatron.bridge.training.gpt_step"),
+    refused=("--hybrid-context-parallel", "dynamic context parallelism"),
     wrapped="megatron.bridge.training.train.train_step",
     package="megatron.bridge",
 )

@@ -1,4 +1,4 @@
-"""The commands in docs/adopting.md that need the `trainers` environment, as fresh launches."""
+"""The commands in docs/adopting.md that need the `trainers` environment."""
 
 import json
 import os
@@ -14,36 +14,35 @@ from megatron_det.compat.patches import Patches
 from megatron_det.records.run import load_run
 
 from ..adapters.manual import recipe
+from ..adapters.server import serving
 from ..trainer.runs import contents
 from .test_examples import EXAMPLES
 
+HUGGING_FACE = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+BRIDGE = ("megatron.bridge.training.pretrain", "megatron.bridge.training.gpt_step")
 # What `ray job submit` tells a driver.
 JOB = {"runtime_env": {"env_vars": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}, "metadata": {}}
 
 
-@pytest.fixture
-def verify(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-    def run(*argv):
-        status = main(["verify", "--json", "--run-dir", str(tmp_path), *map(str, argv)])
-        return status, json.loads(capsys.readouterr().out)
-
-    return run
+@pytest.fixture(scope="module")
+def call():
+    """Ray starts its own processes. The other launches are forks."""
+    with serving() as serve:
+        yield serve
 
 
-@pytest.mark.needs("transformers")
-@pytest.mark.parametrize("fault", [[], ["--unseeded-dropout"]], ids=["sound", "unseeded"])
-def test_hugging_faces_trainer(verify, fault):
-    status, report = verify("--nproc", 3, EXAMPLES / "hf_trainer.py", "--deterministic-collectives", *fault)
-    assert (status, report["steps"]["count"]) == (len(fault), 4)
-    assert (report["origin"] or {}).get("module") == ("transformer.h.1.mlp.dropout" if fault else None)
+def verify(call, folder, modules, *argv):
+    (folder / "logs").mkdir()
+    ended = call(folder / "logs", modules, "verify", "--json", "--run-dir", folder / "runs", *argv)
+    assert ended.out.startswith("{"), str(ended)
+    return ended.status, json.loads(ended.out)
 
 
 @pytest.mark.needs("ray")
-def test_ray_actors(verify):
-    status, report = verify("--", sys.executable, EXAMPLES / "ray_actors.py")
-    assert (status, report["steps"]["count"]) == (0, 5)
+def test_ray_actors(tmp_path, capsys):
+    command = [sys.executable, str(EXAMPLES / "ray_actors.py")]
+    assert main(["verify", "--json", "--run-dir", str(tmp_path), "--", *command]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"]["count"] == 5
 
 
 @pytest.mark.needs("ray")
@@ -94,21 +93,29 @@ def test_a_driver_that_leaves_it_to_ray_to_connect_attaches_its_workers_too():
 
 
 @pytest.mark.needs("ray")
-def test_check_starts_no_cluster_and_says_that_it_cannot_read_a_driver():
-    done = subprocess.run(
-        [sys.executable, "-m", "megatron_det", "check", EXAMPLES / "grpo.py"], capture_output=True, text=True
-    )
-    assert done.returncode == 2 and "cannot read" in done.stderr, done.stderr
+def test_check_starts_no_cluster_and_says_that_it_cannot_read_a_driver(call, tmp_path):
+    ended = call(tmp_path, (), "check", EXAMPLES / "grpo.py")
+    assert ended.status == 2 and "cannot read" in ended.err, str(ended)
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize("fault", [[], ["--unseeded-dropout"]], ids=["sound", "unseeded"])
+def test_hugging_faces_trainer(call, tmp_path, fault):
+    job = EXAMPLES / "hf_trainer.py", "--deterministic-collectives", *fault
+    status, report = verify(call, tmp_path, HUGGING_FACE, "--nproc", 3, *job)
+    assert (status, report["steps"]["count"]) == (len(fault), 4)
+    assert (report["origin"] or {}).get("module") == ("transformer.h.1.mlp.dropout" if fault else None)
 
 
 @pytest.mark.needs("megatron.bridge")
-def test_a_copy_of_the_bridge_example_saves_and_verify_leaves_its_checkpoint_alone(verify, tmp_path):
-    saves, script = tmp_path / "saves", tmp_path / "saving.py"
+def test_a_copy_of_the_bridge_example_saves_and_verify_leaves_its_checkpoint_alone(call, tmp_path):
+    saves, script, runs = tmp_path / "saves", tmp_path / "saving.py", tmp_path / "runs"
     settings = f"CheckpointConfig(save={str(saves)!r}, save_interval=4, ckpt_format='torch_dist')"
     script.write_text((EXAMPLES / "bridge.py").read_text().replace("CheckpointConfig()", settings))
-    subprocess.run([sys.executable, "-m", "megatron_det", "run", script], check=True, timeout=400)
+    ended = call(tmp_path, BRIDGE, "run", script)
+    assert ended.status == 0, str(ended)
     before = contents(saves)
-    status, report = verify("--nproc", 3, script, "--deterministic-mode")
-    assert (status, report["steps"]["count"]) == (0, 4) and load_run(tmp_path / "first").final
+    status, report = verify(call, tmp_path, BRIDGE, "--nproc", 3, script, "--deterministic-mode")
+    assert (status, report["steps"]["count"]) == (0, 4) and load_run(runs / "first").final
     assert contents(saves) == before and saves / "iter_0000004/.metadata" in before
-    assert (tmp_path / "second-checkpoints/iter_0000004/.metadata").exists()
+    assert (runs / "second-checkpoints/iter_0000004/.metadata").exists()
