@@ -6,7 +6,6 @@ variant has processes of its own, and default mode's never see a setting of ours
 
 import ctypes
 import datetime
-import gc
 import json
 import os
 import tempfile
@@ -15,7 +14,7 @@ from typing import Any
 
 from megatron_det.bench.interleaving import Interleaving
 from megatron_det.bench.plan import Plan
-from megatron_det.compat import stack
+from megatron_det.compat import classes, stack
 from megatron_det.cpu import startup
 from megatron_det.launch import launcher
 from megatron_det.launch.local_ranks import start_ranks
@@ -102,7 +101,7 @@ def _worker(plan: Plan, folder: Path, outer: dict[str, str] | None) -> Samples |
 def _steady_the_process() -> None:
     """Remove, from every variant, two costs that fall on a process by chance."""
     # A full collection over the imported modules is a long pause.
-    gc.freeze()
+    classes.freeze()
     # How much freed memory glibc hands back, to be faulted in again, depends on where the heap's blocks happen
     # to lie. That moves a process's every step by up to 10% on the CPU, so no number of rounds averages it out.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
