@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -182,6 +183,8 @@ def _start(connection: Connection, env: dict[str, str], output: Output, is_fresh
     end_with_the_parent()
     if isinstance(signal.getsignal(signal.SIGTERM), _Termination):  # inherited through a fork
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.detach()  # or a fork that ends as Python does would remove its parent's temporary folders
     atexit._clear()
     os.environ.clear()
     os.environ.update(env)
