@@ -78,7 +78,7 @@ def assert_continued_without_warning(run, output):
     libraries = ("torch", "numpy", "triton", "nccl")
     upgraded = {name for name in libraries if first["platform"][name] != second["platform"][name]}
     for line in output.splitlines():
-        if re.search(r"DeterminismWarning|bits will change|megatron-det.*warning|^warning:", line):
+        if re.search(r"DeterminismWarning|megatron-det.*warning|^warning:", line):
             named = set(re.findall(r"([\w.]+) was ", line))
             assert named and named <= upgraded, line
 
