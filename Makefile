@@ -14,7 +14,7 @@ SETUP_trainers := .ci/trainers.sh
 # The oldest environment runs the whole suite. The others run what can differ there.
 SUITE := tests/unit_tests/determinism
 TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
-	adapters compat correctness integrations kernels numerics process_groups rules/test_environment.py rules/test_features.py \
+	adapters compat correctness integrations kernels numerics offloading process_groups rules/test_environment.py rules/test_features.py \
 	release/test_interface.py release/test_stored_files.py release/test_second_release.py release/test_python_examples.py \
 	release/test_shell_examples.py::test_commands_with_a_pretrain_script \
 	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \

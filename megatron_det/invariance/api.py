@@ -94,6 +94,11 @@ class LayoutInvariance:
             return range(dp.rank(), total, dp.size())  # as Megatron's sampler assigns them
         return [number for each in self._reference.share(dp.rank(), dp.size(), total) for number in each]
 
+    @property
+    def gradient_buffers(self) -> list[Any]:
+        """The tensors that it keeps beside DDP's buffers while it is attached."""
+        return list(self._passes.gradients.buffers()) if self._passes else []
+
     def resize(self, num_microbatches: int, model: Sequence[Any], optimizer: Any) -> None:
         """Between two steps, for a global batch size that follows a schedule."""
         if num_microbatches != self._total:

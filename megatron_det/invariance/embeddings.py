@@ -56,6 +56,9 @@ class TiedEmbedding:
             for weight, (chunk, its) in users.items()
         ]
 
+    def gradients(self) -> list[torch.Tensor]:
+        return self._firsts + self._seconds
+
     def begin(self) -> None:
         self._waiting.clear()
         for second in self._seconds:

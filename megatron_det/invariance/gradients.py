@@ -94,6 +94,14 @@ class Gradients:
         self._held = {tied.chunk.param_to_bucket_group[tied.weight] for tied in self._tied}
         self._held_calls: dict[Any, Callable[..., Any]] = {}
 
+    def buffers(self) -> Iterator[torch.Tensor]:
+        """What it keeps beside DDP's buffers."""
+        yield from (bucket.integers for bucket in self._all if bucket.integers is not None)
+        for chunk in self._writes:
+            yield from itertools.chain(*map(twins.other_gradients, chunk.parameters()))
+        for tied in self._tied:
+            yield from tied.gradients()
+
     def begin(self, shift: int) -> None:
         """Start on a global batch whose gradients come about 2**shift times too large, and are scaled later."""
         self._shift = shift

@@ -40,7 +40,7 @@ class Passes:
             share = lockstep.share(microbatches, reference.dp or microbatches)
         else:
             share = reference.share(groups.dp.rank(), groups.dp.size(), microbatches)
-        self._gradients = Gradients(
+        self.gradients = Gradients(
             model, groups, reference, share, microbatches, exponent, patches, in_lockstep=bool(lockstep)
         )
         self._calls = [sum(map(len, share))]
@@ -51,7 +51,7 @@ class Passes:
         if reference.ep is None:
             experts.align(model, patches)
             if groups.ep.size() > 1:
-                experts.attach(model, self._gradients.move, patches)
+                experts.attach(model, self.gradients.move, patches)
         self._logs = Logs(model, groups, reference, microbatches, patches)
         found = routers.find(model)
         for router in found:
@@ -75,8 +75,8 @@ class Passes:
                     lambda: self._discarded_pass(schedule, seeding, {**arguments, "data_iterator": first}),
                     patches,
                 )
-            self._gradients.begin(shift)
-            schedules.hook(self._divisor, self._gradients.backward, patches)
+            self.gradients.begin(shift)
+            schedules.hook(self._divisor, self.gradients.backward, patches)
             if cuda_graphs.are_on(self.config):
                 schedules.after_each_pass(self._logs.take_what_graphs_added, patches)
             with seeding() as forward_step, self._logs.step():
@@ -84,7 +84,7 @@ class Passes:
                 for count in self._calls[:-1]:
                     with schedules.without_reduction(self._model, tokens):
                         reports += schedule(**{**arguments, "num_microbatches": count})
-                    self._gradients.between_schedules()
+                    self.gradients.between_schedules()
                 schedules.count_earlier_tokens(self._model, tokens, patches)
                 return reports + schedule(**{**arguments, "num_microbatches": self._calls[-1]})
 

@@ -29,7 +29,7 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _INCIDENTAL = re.compile(
     r"(local_)?rank|master_(addr|port)|nproc|json|run_dir|save|load|checkpoint|ckpt_step|iteration|curr_iteration"
     r"|(save|digest|eval)_interval|(exit|log|trace|wandb|tensorboard|one_logger|profile|consumed)(_.*)?"
-    r"|.*_(timeout|timeout_minutes|dir|so_far)|capture|check_replicas|spot_check|audit_kernels|unified_memory"
+    r"|.*_(timeout|timeout_minutes|dir|so_far)|capture|check_replicas|spot_check|audit_kernels|offload_to_host"
     r"|(comet|mlflow|fully_parallel)_.*|path_to_cache"
 )
 # What a job may also change when it resumes from its checkpoint.

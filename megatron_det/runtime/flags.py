@@ -77,9 +77,9 @@ def add_record_args(parser: argparse.ArgumentParser) -> None:
         "(default: the --run-dir of the checkpoint's job, if that had another number of ranks)",
     )
     parser.add_argument(
-        "--unified-memory",
+        "--offload-to-host",
         action="store_true",
-        help="keep on the host what the GPU has no room for, which changes no bit",
+        help="keep on the host what the running module does not need, which changes no bit",
     )
     parser.add_argument(
         "--gradient-grid",

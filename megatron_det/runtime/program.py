@@ -12,9 +12,10 @@ from megatron_det.compat.megatron.optimizers import inner_optimizer, unchained
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
 from megatron_det.guarantee import Guarantee
+from megatron_det.offloading import offloader
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.mailbox import Mailbox, StoreExchange
-from megatron_det.runtime import discovery, recorder, unified_memory
+from megatron_det.runtime import discovery, recorder
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.program_recorder import ProgramRecorder
 from megatron_det.runtime.request_variable import Request
@@ -124,8 +125,8 @@ class Program:
                 "a loop on Megatron's schedules. Ask for --deterministic-collectives, or use "
                 "megatron_det.LayoutInvariance and start the script without `run`."
             )
-        if self._settings.unified_memory:
-            raise InputError(unified_memory.TOO_LATE)
+        if self._settings.offload_to_host:
+            raise InputError(offloader.TOO_LATE)
         if self._settings.job_dir:
             raise InputError(
                 "--job-dir needs a loop on Megatron's schedules. Drop it, and use `megatron-det diff`."

@@ -58,18 +58,19 @@ class Replay:
                 placement, self._launch, stages, sharded=job.use_distributed_optimizer
             )
             activations = measured.activation_bytes * len(placement.running(0))
-            is_paged = bool(job.settings.get("unified_memory"))
-            room = min(on_every_rank(lambda: _room(with_the_host=is_paged), "cannot read the memory's size"))
+            on_host = bool(job.settings.get("offload_to_host")) or not stack.gpu_in_use()
+            room = min(on_every_rank(lambda: _room(on_host=on_host), "cannot read the memory's size"))
             if state > room:
-                or_page = ", or pass --unified-memory" * (stack.gpu_in_use() and not is_paged)
+                or_offload = ", or pass --offload-to-host" * (not on_host)
                 raise DeterminismError(
                     f"This replay needs {_size(state)} on each rank for weights, gradients and the optimizer, and a "
-                    f"rank has {_size(room)}. Use more ranks, with --use-distributed-optimizer{or_page}."
+                    f"rank has {_size(room)}. Use more ranks, with --use-distributed-optimizer{or_offload}."
                 )
             more = f" and {_size(activations)} for activations" if activations else ", besides activations"
             seconds = measured.device_seconds / job.world_size
             _say(
                 f"This replay will need about {_size(state)} on each rank for its state{more}."
+                + " Most of that stays on the host." * (on_host and stack.gpu_in_use())
                 + f" At the job's speed, a step will take about {seconds:.3g} s." * bool(seconds)
             )
 
@@ -159,12 +160,11 @@ def _held(state: State) -> tuple[int, ...]:
     return dense, experts, sum(shard.numel for shard in shards), weights, gradients, optimizer, rest
 
 
-def _room(*, with_the_host: bool) -> int:
+def _room(*, on_host: bool) -> int:
+    if not on_host:
+        return torch.cuda.get_device_properties(stack.device()).total_memory
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
-    if not stack.gpu_in_use():
-        return host
-    return torch.cuda.get_device_properties(stack.device()).total_memory + host * with_the_host
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
 
 
 def _size(count: float) -> str:

@@ -23,10 +23,11 @@ from megatron_det.invariance.api import LayoutInvariance
 from megatron_det.invariance.dynamic import DynamicInvariance
 from megatron_det.invariance.hooks import datasets, samplers, schedules
 from megatron_det.model_state import main_weights, side_effects
+from megatron_det.offloading import offloader, unified_memory
 from megatron_det.process_groups import ProcessGroupCollection
 from megatron_det.records.microbatches import Microbatches
 from megatron_det.rules.job import Job
-from megatron_det.runtime import configuration, dispatchers, places, setup, unified_memory
+from megatron_det.runtime import configuration, dispatchers, places, setup
 from megatron_det.runtime.claim import Claim
 from megatron_det.runtime.configuration import Configured, Source
 from megatron_det.runtime.probing import Probing
@@ -62,6 +63,7 @@ class Run:
             self._continuity = Continuity(known.own_names, keeps_streams=not known.source.seeds_each_step)
         self.invariance: LayoutInvariance | None = None
         self._replay: Replay | None = None
+        self._offloader: offloader.Offloader | None = None
         self.recording: setup.Recording | None = None
         self._state = State(())
         self._has_its_data = False
@@ -103,7 +105,7 @@ class Run:
         """
         self._claims.hold(job := self.current_job())
         assert self._configured
-        if self.settings.unified_memory:
+        if self.settings.offload_to_host:
             unified_memory.allocate_there(self._patches)
         self._keep(dispatchers.prepare(job, groups, self._patches))
         if job.guarantee < Guarantee.LAYOUT:
@@ -132,8 +134,8 @@ class Run:
 
     def was_built(self) -> DynamicInvariance | None:
         """In place of `building` and `built`, for a trainer that shows us its model only when it trains."""
-        if self.settings.unified_memory:
-            raise InputError(unified_memory.TOO_LATE)
+        if self.settings.offload_to_host:
+            raise InputError(offloader.TOO_LATE)
         self._keep(dispatchers.prepare(self.job, None, self._patches))
         if self.job.guarantee < Guarantee.LAYOUT:
             return None
@@ -161,6 +163,8 @@ class Run:
             self.invariance.attach(state.model, state.optimizer)
             if self._replay:
                 self._replay.built(state.model)
+        if self.settings.offload_to_host:
+            self._offloader = offloader.Offloader(state.model, state.optimizer, self._patches)
 
     def load(self, state: State, read: Callable[[], int]) -> int:
         """`read` loads the job's own checkpoint, and returns the step after which the job goes on."""
@@ -235,6 +239,8 @@ class Run:
                 count = samplers.scheduled_batch_size() // self.job.micro_batch_size
                 invariance.resize(count, self._state.model, self._state.optimizer)
             schedule = functools.partial(self._invariant, invariance, schedule, done)
+        if self._offloader:
+            self._offloader.settle(invariance.gradient_buffers if invariance else ())
         if self.settings.run_dir:
             schedule = functools.partial(self._with_the_data_digest, schedule)
         return schedule

@@ -16,7 +16,7 @@ class RunSettings:
     audit_kernels: bool = False
     run_dir: str | None = None
     job_dir: str | None = None
-    unified_memory: bool = False
+    offload_to_host: bool = False
     digest_interval: int = 1
     trace: bool = False
     trace_steps: tuple[int, int | None] | None = None

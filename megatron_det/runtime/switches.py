@@ -49,8 +49,8 @@ def of_a_recipe(job: Job, command_line: Sequence[str]) -> dict[str, Any]:
 def _against_pools(job: Job, gpu: bool) -> Iterator[str]:
     if not gpu:
         yield "there is no GPU"
-    if job.settings.get("unified_memory"):
-        yield "they need a pool of their own, and --unified-memory allocates all in one"
+    if job.settings.get("offload_to_host"):
+        yield "they need a pool of their own, and --offload-to-host allocates all in one"
 
 
 def _against_graphs(job: Job, gpu: bool) -> Iterator[str]:

@@ -40,10 +40,10 @@ def job(tmp_path_factory, device):
     return folder, logged(folder, 8, f"{JOB} {saving(folder)}")
 
 
-@pytest.mark.parametrize("ranks", [4, 2, 1])
-def test_the_jobs_own_flags_continue_it_on_fewer_ranks(job, ranks, tmp_path):
+@pytest.mark.parametrize(("ranks", "more"), [(4, ""), (2, ""), (1, ""), (1, "--offload-to-host")])
+def test_the_jobs_own_flags_continue_it_on_fewer_ranks(job, ranks, more, tmp_path):
     folder, lines = job
-    assert logged(tmp_path, ranks, f"{JOB} {loading(folder)}") == lines[1:]
+    assert logged(tmp_path, ranks, f"{JOB} {loading(folder)} {more}") == lines[1:]
     assert {"mtp_1 loss", "global_load_balancing_loss", "validation lm loss", "data"} <= lines[1].keys()
     compared = str(faults.compare(folder / "record", tmp_path / "record"))
     assert "traces agree" in compared, compared
@@ -109,8 +109,9 @@ BELOW_THE_TP_SIZE = {
 def test_one_process_continues_a_tensor_parallel_job(model, tmp_path, device):
     flags = f"{SMALL} {model} {TP2} --sequence-parallel --global-batch-size 2"
     launch(2, f"{flags} {saving(tmp_path)} --run-dir {tmp_path}/job")
-    assert not launch(1, f"{flags} {loading(tmp_path)} --run-dir {tmp_path}/replay")
-    assert steps(tmp_path / "replay") == steps(tmp_path / "job")[1:]
+    for name, more in (("replay", ""), ("offloaded", "--offload-to-host")):
+        assert not launch(1, f"{flags} {loading(tmp_path)} --run-dir {tmp_path}/{name} {more}")
+        assert steps(tmp_path / name) == steps(tmp_path / "job")[1:]
 
 
 # 1006 has experts that a rank keeps for its replica and never runs, on a pipeline.

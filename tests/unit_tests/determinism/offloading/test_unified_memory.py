@@ -1,4 +1,4 @@
-"""`--unified-memory`, as far as a CPU can see it."""
+"""CUDA's unified memory, as far as a CPU can see it."""
 
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +9,10 @@ import torch
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
+from megatron_det.offloading import unified_memory
 from megatron_det.rules.job import Job
-from megatron_det.runtime import switches, unified_memory
+from megatron_det.runtime import switches
 from megatron_det.testing import run_on_ranks
-
-from ..trainer.runs import steps, train
 
 
 def _calls_on_a_mock_gpu():
@@ -42,25 +41,37 @@ def test_megatrons_pool_serves_the_whole_run_and_is_given_back():
     assert (end, release) == (("_cuda_endAllocateToPool", 3, 7), ("_cuda_releasePool", 3, 7))
 
 
-def _resumed_with_the_flag(folder):
-    events, flags = [], "--num-layers 1 --train-iters 2 --reference-layout dp=2"
-    Patches().wrap(unified_memory, "allocate_there", lambda call, _: events.append("pool") or call())
-    torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: events.append("weight"))
-    train(f"{flags} --save {folder}/saves --save-interval 1 --run-dir {folder}/job")
-    without, events[:] = set(events), []
-    said = train(f"{flags} --load {folder}/saves --ckpt-step 1 --run-dir {folder}/replay --unified-memory")
-    return without, events[:2], said
+def _moves_on_a_mock_gpu():
+    from megatron.core.inference import unified_memory as megatrons
+
+    calls, library = [], types.SimpleNamespace()
+    for name in ("managed_prefetch", "managed_advise_preferred_location"):
+        setattr(
+            library,
+            name,
+            lambda _, size, device, *__, name=name: calls.append((name, size.value, device)) or 0,
+        )
+    with Patches() as mocks:
+        mocks.set(stack, "gpu_in_use", lambda: True)
+        mocks.set(torch.cuda, "current_device", lambda: 3)
+        mocks.set(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
+        mocks.set(megatrons, "_get_ctypes_lib", lambda: library)
+        tensor = torch.ones(8).as_subclass(type("OnTheGpu", (torch.Tensor,), {"is_cuda": True}))
+        unified_memory.keep_on_host(tensor)
+        unified_memory.move(tensor[:2], to_device=True)
+    return calls
 
 
-def test_it_acts_before_the_first_weight_and_is_no_change_to_a_resume(tmp_path):
-    assert run_on_ranks(_resumed_with_the_flag, 1, tmp_path) == [({"weight"}, ["pool", "weight"], [])]
-    assert steps(tmp_path / "replay") == steps(tmp_path / "job")[1:]
+def test_pages_move_through_megatrons_own_functions():
+    advice, out, back = run_on_ranks(_moves_on_a_mock_gpu, 1)[0]
+    assert advice == ("managed_advise_preferred_location", 32, -1)
+    assert (out, back) == (("managed_prefetch", 32, -1), ("managed_prefetch", 8, 3))
 
 
 def test_what_has_a_pool_of_its_own_is_turned_off():
     job = Job.of({"cuda_graph_impl": "local", "nccl_ub": True})
     assert not switches.before_validation(job, gpu=True)
-    found = switches.before_validation(job.changed({"unified_memory": True}), gpu=True)
+    found = switches.before_validation(job.changed({"offload_to_host": True}), gpu=True)
     assert found == {"cuda_graph_impl": "none", "nccl_ub": False}
 
 
