@@ -10,18 +10,28 @@ from megatron_det.testing import run_on_ranks
 from tests.unit_tests.determinism.offloading import accounting
 
 MODEL = (
-    "--num-layers 4 --hidden-size 128 --num-attention-heads 4 --seq-length 128 --micro-batch-size 1 --bf16 "
-    "--global-batch-size 4 --num-experts 4 --moe-token-dispatcher-type alltoall --disable-bias-linear "
-    "--sequence-parallel --use-distributed-optimizer --reference-layout dp=2,tp=2,ep=2"
+    "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --seq-length 128 --vocab-size 2048 --bf16 "
+    "--micro-batch-size 1 --disable-bias-linear --use-distributed-optimizer"
 )
-JOB = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --expert-model-parallel-size 2"
+MOE = "--num-experts 8 --moe-token-dispatcher-type alltoall"
+JOBS = {
+    "TP, PP, DP and EP 2": (
+        f"{MOE} --global-batch-size 4 --sequence-parallel --reference-layout dp=2,tp=2,ep=2",
+        "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --expert-model-parallel-size 2",
+    ),
+    "TP=8": (
+        "--global-batch-size 1 --sequence-parallel --reference-layout dp=1,tp=8",
+        "--tensor-model-parallel-size 8",
+    ),
+    "EP=8": (f"{MOE} --global-batch-size 8 --reference-layout dp=8,ep=8", "--expert-model-parallel-size 8"),
+}
 
 if __name__ == "__main__":
     count = functools.partial(run_on_ranks, accounting.count, timeout=3600)
-    rank = max(each.peak for each in count(8, f"{MODEL} {JOB}"))
-    print(f"The job's fullest rank holds {rank / 2**20:.1f} MiB. As multiples of that, one process")
-    for flag in ("", "--offload-to-host"):
-        (found,) = count(1, f"{MODEL} {flag}")
+    for name, (flags, sizes) in JOBS.items():
+        rank = max(each.peak for each in count(8, f"{MODEL} {flags} {sizes}"))
+        (plain,), (offloaded,) = (count(1, f"{MODEL} {flags} {more}") for more in ("", "--offload-to-host"))
         print(
-            f"  {flag or 'by default':18} holds {found.peak / rank:.2f}, and moves {found.moved / rank:.1f} in a step"
+            f"{name}: a rank holds {rank / 2**20:.1f} MiB. One process holds {plain.peak / rank:.2f} times "
+            f"that. With the flag it holds {offloaded.peak / rank:.2f}, and moves {offloaded.moved / rank:.0f}."
         )

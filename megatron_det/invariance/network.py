@@ -58,6 +58,8 @@ class Network:
     ) -> list[Tensor]:
         """One collective. Other threads may read the same tensors that it returns."""
         parts = [_copy(sent)] * len(members) if isinstance(sent, Tensor) else [_copy(each) for each in sent]
+        if len(members) == 1 and self.is_inside:  # Waiting would keep every thread's logits alive at once.
+            return [parts[0].view(likes[0].dtype).view(likes[0].shape)]
         pairs = (list(zip(members, each, strict=True)) for each in (parts, likes))
         return self._threads.meet(
             key, _Post(next(pairs), next(pairs), isinstance(sent, Tensor)), self._deliver

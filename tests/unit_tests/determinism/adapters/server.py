@@ -13,6 +13,7 @@ from pathlib import Path
 
 from megatron_det.compat import classes
 
+BRIDGE = ("megatron.bridge.training.pretrain", "megatron.bridge.training.gpt_step")
 DATASETS = "megatron.core.datasets.gpt_dataset"
 
 

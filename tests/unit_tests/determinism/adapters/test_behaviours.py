@@ -13,7 +13,7 @@ from megatron_det.records.run import load_run
 
 from ..integrations.test_examples import EXAMPLES
 from ..trainer.runs import steps
-from .server import serving
+from .server import BRIDGE, serving
 
 HERE = Path(__file__).parent
 MODE, COLLECTIVES, LAYOUT = "--deterministic-mode", "--deterministic-collectives", "--layout-invariant"
@@ -46,7 +46,7 @@ class Column:
 _BRIDGE = Column(
     HERE / "bridge_script.py",
     needs="megatron.bridge",
-    imports=("megatron.bridge.training.pretrain", "megatron.bridge.training.gpt_step"),
+    imports=BRIDGE,
     refused=("--hybrid-context-parallel", "dynamic context parallelism"),
     wrapped="megatron.bridge.training.train.train_step",
     package="megatron.bridge",

@@ -100,15 +100,15 @@ def test_a_job_with_tp_cp_ep_and_mtp_is_continued_with_its_own_config(tmp_path):
     model |= {"num_moe_experts": 4, "moe_ffn_hidden_size": 32, "moe_token_dispatcher_type": "alltoall"}
     model |= {"add_bias_linear": False, "position_embedding_type": "rope"}
 
-    def train(run, count, **checkpoint):
-        flags = f"--reference-layout current --run-dir {tmp_path / run}"
+    def train(run, count, more="", **checkpoint):
+        flags = f"--reference-layout current --run-dir {tmp_path / run} {more}"
         said = run_on_ranks(_train, count, "gpt", flags, model, checkpoint, 2, backend=None, timeout=400)[0]
         assert not [text for text in said if "the bits" in text.lower()]
         return steps(tmp_path / run)
 
     whole = train("whole", 8, save=str(tmp_path / "saves"))
-    for count in (2, 1):
-        assert train(f"on-{count}", count, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
+    for count, more in ((4, ""), (2, ""), (1, "--offload-to-host")):
+        assert train(f"on-{count}", count, more, load=str(tmp_path / "saves"), ckpt_step=2) == whole[2:]
     assert whole[2]["state"] != whole[3]["state"] and "mtp_1 loss" in whole[2]
 
 

@@ -14,12 +14,11 @@ from megatron_det.compat.patches import Patches
 from megatron_det.records.run import load_run
 
 from ..adapters.manual import recipe
-from ..adapters.server import serving
+from ..adapters.server import BRIDGE, serving
 from ..trainer.runs import contents
 from .test_examples import EXAMPLES
 
 HUGGING_FACE = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
-BRIDGE = ("megatron.bridge.training.pretrain", "megatron.bridge.training.gpt_step")
 # What `ray job submit` tells a driver.
 JOB = {"runtime_env": {"env_vars": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}, "metadata": {}}
 
@@ -29,6 +28,12 @@ def call():
     """Ray starts its own processes. The other launches are forks."""
     with serving() as serve:
         yield serve
+
+
+@pytest.fixture(autouse=True)
+def _ray_gets_its_share(monkeypatch):
+    """Ray lowers its workers' priority, and beside another test they would take minutes to start."""
+    monkeypatch.setenv("RAY_worker_niceness", "0")
 
 
 def verify(call, folder, modules, *argv):

@@ -53,6 +53,8 @@ class Device:
             each for each in operands + results if type(each) in (torch.Tensor, torch.nn.Parameter)
         ):
             storage = tensor.untyped_storage()
+            if not (storage.resizable() or storage in self._on_host or id(storage) in self._sizes):
+                continue  # the memory that CPU ranks share
             if self._is_copying_out and id(storage) not in self._sizes:
                 self._on_host.add(storage)
             if storage not in self._on_host:

@@ -67,4 +67,9 @@ def test_one_process_replays_its_ordered_tensor_parallel_sums(tmp_path, device):
 
 def test_it_keeps_the_order_of_the_gradients_sums(tmp_path, device):
     flags, buckets = f"{MODE} --deterministic-collectives", "--overlap-grad-reduce --ddp-bucket-size 2000"
-    assert run(tmp_path, "one", 3, flags) == run(tmp_path, "other", 3, f"{flags} {buckets}")
+    saves = f"{tmp_path}/saves"
+    lines = run(tmp_path, "one", 3, f"{flags} --save {saves} --save-interval 1")
+    assert run(tmp_path, "other", 3, f"{flags} {buckets}") == lines
+    assert run(tmp_path, "resumed", 3, f"{flags} --load {saves} --ckpt-step 1") == lines[1:]
+    launch(3, f"{SMALL} {MODE} --deterministic-mode {buckets} --run-dir {tmp_path}/native", before=_stand_in)
+    assert steps(tmp_path / "native")[-1]["state"] != lines[-1]["state"]
