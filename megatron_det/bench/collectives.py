@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.bench.memory import host_allocations
-from megatron_det.collectives import nodes, schedule, scratch, shared_memory, sums
+from megatron_det.collectives import schedule, scratch, shared_memory, sums
 from megatron_det.collectives.backends import register_backends
 from megatron_det.compat.torch import c10d
 from megatron_det.numerics.ordered_sum import accumulator_of, ordered_sum
@@ -76,7 +76,7 @@ def measure(
 def _bytes_between_nodes(owner: Any, data: Tensor, *, gather: bool) -> int:
     if owner.alone:
         return 0
-    names = c10d.gather_objects(nodes.node_of(owner.rank, owner.settings.ranks_per_node))
+    names = c10d.gather_objects(owner.node)
     if gather and sums.takes_one_round(owner.transport, data):
         sent = dict.fromkeys(range(owner.size), data.nbytes)
     else:

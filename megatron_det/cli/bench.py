@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 _SUBJECTS = {
     "collectives": "native, gather-and-fold and fixed-order sums",
+    "counts": "what det_nccl launches, sends and holds for a model's gradients, counted without a GPU",
     "step": "a training step under each guarantee, against default mode: the performance gate",
 }
 

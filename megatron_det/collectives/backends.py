@@ -95,6 +95,7 @@ def _create_nccl(
     native = new_native(spec, spec.timeout + WATCHDOG_DELAY, options)
     transport = Transport(native, spec.group_rank, spec.group_size)
     transport.joins_stream = True
+    transport.most_ctas = c10d.most_ctas(native)
     # Two operands have one order. A ring adds them as we do, where a switch need not keep subnormals.
     transport.sums_floats = spec.group_size <= 2 and os.environ.get("NCCL_ALGO", "").lower() == "ring"
     engine = StreamEngine(high_priority=getattr(options, "is_high_priority_stream", False))

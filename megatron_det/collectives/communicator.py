@@ -16,6 +16,7 @@ from megatron_det.collectives import captures, diagnosis, monitor, nodes, observ
 from megatron_det.collectives.engines import Engine, Job, StreamEngine
 from megatron_det.collectives.log import Call, Entry, Log, format_site
 from megatron_det.collectives.settings import Settings
+from megatron_det.collectives.symmetric_memory import NVLink
 from megatron_det.collectives.transports import Transport
 from megatron_det.collectives.work import CollectiveError, DeferredWork, Done, Several
 from megatron_det.errors import DeterminismError
@@ -43,12 +44,12 @@ class Communicator:
     ) -> None:
         self.name, self.ranks, self.rank, self.size = name, ranks, rank, len(ranks)
         self.store, self.timeout, self.engine, self._connect = store, timeout, engine, connect
-        self.settings = Settings.from_environment()
         self.log = Log()
         #: A group of one copies its inputs to its outputs, and never connects.
         self.alone = self.size == 1
         #: Whether the host goes on while operations run, so that only the monitor can see one stall.
         self.enqueues = isinstance(engine, StreamEngine)
+        self.settings = Settings.from_environment(gpus=self.size if self.enqueues else 0)
         #: Whether all streams share one queue, where a kernel that awaits a transfer holds up every later one.
         self.has_one_queue = (
             self.enqueues and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
@@ -78,14 +79,16 @@ class Communicator:
         mine = str(self.settings)
         posted = self.store.compare_set("settings", "", f"{uuid.uuid4().hex} {mine}")
         self.token, first = posted.decode().split(" ", 1)
-        node = nodes.node_of(self.ranks[self.rank], self.settings.ranks_per_node)
+        limit, per_node = self.settings.scratch_bytes, self.settings.ranks_per_node
+        self.node = node = nodes.node_of(self.ranks[self.rank], per_node, over_nvlink=self.enqueues)
         find_radices = nodes.announce(self.store, self.rank, self.size, node)
         transport = self.connect()
         if self.enqueues:
             transport.find_radices = find_radices
+            if self.settings.symmetric_memory:
+                transport.nvlink = NVLink(transport, self.store, node, limit, self.has_one_queue)
         else:  # gloo has waited for every rank already, and the store may be busy when its worker asks.
             transport.radices = find_radices()
-            limit = self.settings.scratch_bytes
             transport.find_shared_memory = functools.partial(shared_memory.connect, node=node, limit=limit)
         if first != mine:
             raise DeterminismError(
@@ -144,17 +147,22 @@ class Communicator:
         else:
             work = self.engine.run(job, entry, inputs + outputs, outputs or inputs, wait)
         if deferred:
-            work = self._defer(deferred, entry, outputs)
+            work = self._defer(deferred, entry, outputs, work)
         if self.block is not None:
             self.block.add(work)
         return work
 
-    def _defer(self, deferred: list[Job], entry: Entry, outputs: list[Tensor]) -> Done:
+    def _defer(self, deferred: list[Job], entry: Entry, outputs: list[Tensor], begun: Done) -> Done:
         def rest() -> None:
             with torch.inference_mode():
                 deferred.pop()()  # and its scratch is freed
 
-        self._launch_deferred = functools.cache(lambda: self.engine.run(rest, entry, outputs, outputs, False))
+        @functools.cache
+        def launch() -> Done:
+            # Nobody waits for `begun`, so it would hold the input for as long as the device is behind the host.
+            return self.engine.run(rest, entry, outputs + begun.take_held(), outputs, False)
+
+        self._launch_deferred = launch
         return DeferredWork(outputs, self._launch_deferred)
 
     def catch_up(self) -> None:

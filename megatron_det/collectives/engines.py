@@ -136,13 +136,18 @@ class StreamEngine:
         self._last = stream, event, captures.current
         if captures.current is None:
             entry.probe = event.query
-            while self._held and (not self._held[0][1] or self._held[0][0].query()):
+            while self._held and self._is_over(*self._held[0]):
                 self._held.popleft()
-            if held:
-                self._held.append((event, held))
         else:
             entry.finished = True
+        if held:
+            self._held.append((event if captures.current is None else None, held))
         return StreamWork(result, stream, event, held)
+
+    @staticmethod
+    def _is_over(event: Any, held: list[Tensor]) -> bool:
+        """What a capture held has no event, and is kept to its end."""
+        return not held or event is None or event.query()
 
     def _follow(self, stream: Any) -> None:
         """Make `stream` wait for the group's latest collective. No event can be awaited across a capture's edge."""

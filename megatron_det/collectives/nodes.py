@@ -8,13 +8,15 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from megatron_det.collectives import schedule
+from megatron_det.compat import nvml
 
 
-def node_of(rank: int, ranks_per_node: int | None) -> str:
-    """The name of this process's node. `rank` is its global rank."""
+def node_of(rank: int, ranks_per_node: int | None, *, over_nvlink: bool = False) -> str:
+    """The name of this process's node. `rank` is its global rank. `over_nvlink`, a domain of hosts is one."""
     if ranks_per_node:
         return str(rank // ranks_per_node)
-    return os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    domain = nvml.domain() if over_nvlink else None
+    return domain or os.environ.get("NCCL_HOSTID") or socket.gethostname()
 
 
 def announce(store: dist.Store, rank: int, size: int, node: str) -> Callable[[], tuple[int, ...]]:

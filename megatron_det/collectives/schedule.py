@@ -9,8 +9,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-# More blocks than this are split into further levels of up to `_RADIX`.
-_MOST_BLOCKS, _RADIX = 16, 8
+# A level of more ranks than this is split into levels of up to `_RADIX`.
+_MOST_RANKS, _RADIX = 16, 8
 
 
 class Level(NamedTuple):
@@ -22,13 +22,28 @@ class Level(NamedTuple):
 
 def radices_for(nodes: Sequence[Hashable]) -> tuple[int, ...]:
     """The levels' sizes for a group whose rank r is on `nodes[r]`. The first stays inside the nodes if any can."""
+    inside, *between = shared_radices(nodes)
+    return (*_split(inside), *between) if inside > 1 else _split(len(nodes))
+
+
+def shared_radices(nodes: Sequence[Hashable]) -> tuple[int, ...]:
+    """The same with one level, of any size, inside the nodes. That is 1 if no aligned block lies in one."""
     edges = [rank for rank in range(1, len(nodes)) if nodes[rank] != nodes[rank - 1]]
-    block = _twos(math.gcd(len(nodes), *edges)) if edges else 1
-    radices, left = [block] * (block > 1), len(nodes) // block
-    while left > _MOST_BLOCKS and left % 2 == 0:
-        radices.append(min(_twos(left), _RADIX))
-        left //= radices[-1]
-    return (*radices, left)
+    if not edges:
+        return (len(nodes),)
+    block = _twos(math.gcd(len(nodes), *edges))
+    return (block, *_split(len(nodes) // block, is_first=False))
+
+
+def _split(ranks: int, is_first: bool = True) -> tuple[int, ...]:
+    # A later level has little to add, and each peer costs the host two calls: 4 and 2 have four peers, and 8 has seven.
+    if not is_first and ranks % _RADIX == 0:
+        radix = _RADIX // 2
+    elif ranks > _MOST_RANKS and ranks % 2 == 0:
+        radix = min(_twos(ranks), _RADIX)
+    else:
+        return (ranks,)
+    return (radix, *_split(ranks // radix, is_first=False))
 
 
 def _twos(number: int) -> int:
@@ -50,25 +65,30 @@ class Rounds(NamedTuple):
 
     #: For each level, how many columns of the shards one round takes.
     widths: tuple[int, ...]
-    #: The scratch is one slot for what each level sends, one to receive in, one for the sum and one to widen in.
-    slot_bytes: int
+    #: The bytes of what each level sends, and then of what any receives.
+    slots: tuple[int, ...]
 
 
 def rounds_for(
-    radices: Sequence[int], columns: int, itemsize: int, partial_itemsize: int, limit: int
+    radices: Sequence[int], columns: int, itemsize: int, partial_itemsize: int, limit: int, segment: int = 0
 ) -> Rounds:
-    """A round fills its slot from several rounds of the level below, so messages do not shrink with the level."""
-    room, width, slot = limit // (len(radices) + 3) // 16 * 16, columns, 0
+    """A round fills its slot from several rounds of the level below, so messages do not shrink with the level.
+
+    The first level moves the most, and has what the others leave. Or it goes through a `segment` of that many bytes.
+    """
+    later, width = limit // (len(radices) + (0 if segment else 5)) - 16, columns
     widths: list[int] = []
+    slots: list[int] = []
     for index in reversed(range(len(radices))):
         shards = math.prod(radices[index + 1 :])
         column = shards * max(radices[index] * (partial_itemsize if index else itemsize), partial_itemsize)
-        most = min(columns, max(1, room // column))
+        room = later if index else segment or (limit - sum(slots)) // 2 - 16
+        most = min(width, max(1, room // column))
         rounds = -(-width // most)
-        width = min(width, most, -(-width // rounds // 64) * 64)
+        width = min(most, -(-width // rounds // 64) * 64)
         widths.insert(0, width)
-        slot = max(slot, column * most, 4 * radices[0])
-    return Rounds(tuple(widths), -(-slot // 16) * 16)
+        slots.insert(0, 0 if segment and not index else -(-column * width // 16) * 16)
+    return Rounds(tuple(widths), (*slots, max(slots)))
 
 
 def bytes_sent(

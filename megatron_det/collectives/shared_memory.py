@@ -1,16 +1,16 @@
-"""Large sums on gloo between the ranks of one node, through memory that they all map.
+"""Large sums between the ranks of one node, through memory that they all map.
 
-A socket copies each byte twice, in the kernel, and that is most of a sum's time. Here a rank writes its operands
-straight into the receiver's memory. The ranks still meet through gloo, so a late, dead or mismatched one is diagnosed.
+On gloo, a socket copies each byte twice, in the kernel, and that is most of a sum's time. Here a rank writes straight
+into the receiver's memory. The ranks still meet through the backend, so a late, dead or mismatched one is diagnosed.
 """
 
+import abc
 import contextlib
 import hashlib
 import mmap
 import os
 import secrets
 import weakref
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -27,80 +27,97 @@ def held_bytes() -> int:
     return sum(map(len, _segments))
 
 
-class SharedMemory:
-    """One segment for each rank: a slot for its sum, and then a row for each rank's operand."""
+class SharedMemory(abc.ABC):
+    """Sums through a segment for each rank, in windows that fit. `transport` is a weak proxy."""
+
+    def __init__(self, transport: Transport, slot_bytes: int, device: torch.device) -> None:
+        self._transport, self.slot_bytes = transport, slot_bytes
+        #: The first is the ranks that share the memory.
+        self.radices: tuple[int, ...] = (transport.size,)
+        self._signals = torch.zeros(transport.size, dtype=torch.uint8, device=device)
+
+    @abc.abstractmethod
+    def all_reduce(self, data: Tensor, how: Sum, limit: int) -> None:
+        """The group's size divides the length of `data`."""
+
+    def reduce_scatter(self, out: Tensor, parts: Tensor, how: Sum, limit: int) -> None:
+        width = self._width(parts, limit)
+        for shards, share in zip(parts.split(width, -1), out.split(width, -1), strict=True):
+            self._scatter(shards, share, how, limit)
+            self._meet()
+
+    @abc.abstractmethod
+    def _scatter(self, shards: Tensor, out: Tensor, how: Sum, limit: int) -> None:
+        """Write this rank's operands, meet, and add. The caller must `_meet` next, and then the rows are free."""
+
+    @abc.abstractmethod
+    def _width(self, parts: Tensor, limit: int) -> int:
+        """The columns of a window."""
+
+    def _meet(self) -> None:
+        self._transport.meet(self._signals)
+
+
+class HostMemory(SharedMemory):
+    """A segment has a slot for its rank's sum, and then a row for each rank to write."""
 
     def __init__(self, transport: Transport, segments: list[mmap.mmap]) -> None:
-        self._transport, self._segments = weakref.proxy(transport), segments
-        self._slot = len(segments[0]) // (transport.size + 1)
-        self._signals = torch.zeros(transport.size, dtype=torch.uint8, device="cpu")
+        slot_bytes = len(segments[0]) // (transport.size + 1)
+        super().__init__(weakref.proxy(transport), slot_bytes, torch.device("cpu"))
+        self._segments = segments
         _segments.add(segments[transport.rank])
 
     def all_reduce(self, data: Tensor, how: Sum, limit: int) -> None:
-        """The group's size divides the length of `data`."""
         rank, segments = self._transport.rank, self._as(data.dtype)
-        for shards in self._windows(data.view(len(segments), -1), limit):
+        for shards in data.view(len(segments), -1).split(self._width(data, limit), -1):
             mine = shards[rank]
-            self._scatter(segments, shards, mine, mine, how, limit)
+            self._scatter(shards, mine, how, limit, mine)  # Once they have met in it, the slots are free.
             segments[rank][: len(mine)].copy_(mine)
             self._meet()
             for peer, segment in enumerate(segments):
                 if peer != rank:
                     shards[peer].copy_(segment[: len(mine)])
 
-    def reduce_scatter(self, out: Tensor, parts: Tensor, how: Sum, limit: int) -> None:
+    def _scatter(self, shards: Tensor, out: Tensor, how: Sum, limit: int, own: Tensor | None = None) -> None:
+        rank, width, first = self._transport.rank, len(out), self.slot_bytes // out.itemsize
         segments = self._as(out.dtype)
-        for shards, share in zip(self._windows(parts, limit), self._windows(out, limit), strict=True):
-            self._scatter(segments, shards, shards[self._transport.rank], share, how, limit)
-            self._meet()
-
-    def _scatter(
-        self, segments: list[Tensor], shards: Tensor, own: Tensor, out: Tensor, how: Sum, limit: int
-    ) -> None:
-        """The caller must `_meet` next. After that the rows are free, and the slots are after the next call."""
-        rank, width, first = self._transport.rank, len(out), self._slot // out.itemsize
         for peer, segment in enumerate(segments):
             if peer != rank:
                 segment.narrow(0, first + rank * width, width).copy_(shards[peer])
         self._meet()
         rows = segments[rank].narrow(0, first, shards.numel()).view(shards.shape)
-        how.add(rows, out, min(limit // 8, 1 << 20) // 4, own=(rank, own))
+        how.add(rows, out, min(limit // 8, 1 << 20) // 4, own=(rank, shards[rank] if own is None else own))
 
     def _as(self, dtype: torch.dtype) -> list[Tensor]:
         return [torch.frombuffer(segment, dtype=dtype) for segment in self._segments]
 
-    def _windows(self, tensor: Tensor, limit: int) -> Iterator[Tensor]:
-        slot = min(self._slot, _slot_bytes(self._transport.size, limit))
-        return iter(tensor.split(slot // tensor.itemsize, dim=-1))
-
-    def _meet(self) -> None:
-        transport, rank = self._transport, self._transport.rank
-        transport.wait(transport.all_gather(self._signals, self._signals[rank : rank + 1]))
+    def _width(self, parts: Tensor, limit: int) -> int:
+        return min(self.slot_bytes, _slot_bytes(self._transport.size, limit)) // parts.itemsize
 
 
 def _slot_bytes(size: int, limit: int) -> int:
     return max(1, min(_MOST_BYTES, limit // 2) // (size + 1) // 64) * 64
 
 
-def connect(transport: Transport, node: str, limit: int) -> SharedMemory | None:
+def connect(transport: Transport, node: str, limit: int) -> HostMemory | None:
     """Every rank calls this. All get None unless each is on this `node`, and may open the others' segments.
 
     A segment has no name in any file system, so nothing is left behind however a rank ends.
     """
     nbytes, token = _slot_bytes(transport.size, limit) * (transport.size + 1), secrets.randbits(62)
-    here = int.from_bytes(hashlib.sha256(node.encode()).digest()[:7])
+    here = number_of(node)
     with contextlib.ExitStack() as files:
         descriptor, segments = -1, []
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
             files.callback(os.close, created := os.memfd_create(f"megatron_det-{token}"))
             os.posix_fallocate(created, 0, nbytes)
             descriptor = created
-        places = _gathered(transport, [here, os.getpid(), descriptor, token])
+        places = gathered(transport, [here, os.getpid(), descriptor, token])
         if all(place[0] == here for place in places):
             with contextlib.suppress(OSError):
                 segments = [_mapped(*place[1:]) for place in places]
-        agreed = _gathered(transport, [len(segments)]) == [[transport.size]] * transport.size
-    return SharedMemory(transport, segments) if agreed else None
+        agreed = gathered(transport, [len(segments)]) == [[transport.size]] * transport.size
+    return HostMemory(transport, segments) if agreed else None
 
 
 def _mapped(process: int, descriptor: int, token: int) -> mmap.mmap:
@@ -112,7 +129,12 @@ def _mapped(process: int, descriptor: int, token: int) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0)
 
 
-def _gathered(transport: Transport, numbers: list[int]) -> list[list[int]]:
-    rows = torch.tensor([numbers] * transport.size, device="cpu")
+def number_of(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+def gathered(transport: Transport, numbers: list[int], device: torch.device | str = "cpu") -> list[list[int]]:
+    """Every rank's `numbers`. The host waits for them."""
+    rows = torch.tensor([numbers] * transport.size, dtype=torch.int64, device=device)
     transport.wait(transport.all_gather(rows, rows[transport.rank]))
     return rows.tolist()

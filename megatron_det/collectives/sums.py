@@ -83,6 +83,15 @@ def all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int) -> None
     size, nbytes = transport.size, data.nbytes
     if not nbytes:
         return
+    shared = None if takes_one_round(transport, data) else _over_nvlink(transport, data, how, limit)
+    limit = _left(transport, limit)
+    if shared and len(shared.radices) > 1:
+        return levels.all_reduce(transport, data, how, limit, keep=True, in_place=True, shared=shared)
+    if shared:
+        whole, rest = data.split([len(data) - len(data) % size, len(data) % size])
+        if len(whole):
+            shared.all_reduce(whole, how, limit)
+        return _all_reduce(transport, rest, how, limit, keep=True, staged=False)
     if takes_one_round(transport, data):
         if one_piece.fits(transport, nbytes * size, how, limit):
             return one_piece.gather_and_sum(transport, data, how, limit)
@@ -97,7 +106,7 @@ def all_reduce(transport: Transport, data: Tensor, how: Sum, limit: int) -> None
 
 def reduce(transport: Transport, data: Tensor, how: Sum, limit: int, root: int) -> None:
     """Like `all_reduce`, but only rank `root` of the group has its `data` changed."""
-    _all_reduce(transport, data, how, limit, transport.rank == root, staged=True)
+    _all_reduce(transport, data, how, _left(transport, limit), transport.rank == root, staged=True)
 
 
 def reduce_scatter(
@@ -112,24 +121,57 @@ def reduce_scatter(
         all_reduce(transport, whole, how, limit)
         out.copy_(whole.split([len(part) for part in parts])[transport.rank])
         return
-    is_flat = len(transport.radices) == 1
-    if is_flat and isinstance(parts, Tensor) and one_piece.fits(transport, parts.nbytes, how, limit):
+    shared = None
+    # Shared memory takes a second round, which a small message does not repay.
+    if isinstance(parts, Tensor) and parts.nbytes > transport.gather_bytes and how.factor is None:
+        is_whole = _is_one_piece(transport, parts, how, _left(transport, limit))
+        shared = _over_nvlink(transport, parts, how, limit, may_defer=is_whole)
+        shared = shared or (transport.shared_memory if len(transport.radices) == 1 else None)
+    _reduce_scatter(transport, out, parts, longest, how, _left(transport, limit), shared)
+
+
+def _reduce_scatter(
+    transport: Transport,
+    out: Tensor,
+    parts: Tensor | list[Tensor],
+    longest: int,
+    how: Sum,
+    limit: int,
+    shared: Any,
+) -> None:
+    if not shared and isinstance(parts, Tensor) and _is_one_piece(transport, parts, how, limit):
         return one_piece.reduce_scatter(transport, out, parts, how, limit)
     result = torch.empty_like(out) if overlaps_misaligned(out, parts) else out
-    scatter = _reduce_scatter_flat if is_flat else levels.reduce_scatter
-    may_share = is_flat and how.factor is None
-    # Shared memory takes a second round, which a small message does not repay.
-    if (
-        may_share
-        and isinstance(parts, Tensor)
-        and parts.nbytes > transport.gather_bytes
-        and transport.shared_memory
-    ):
-        transport.shared_memory.reduce_scatter(result, parts, how, limit)
+    if len((shared or transport).radices) > 1:
+        levels.reduce_scatter(transport, result, parts, longest, how, limit, shared)
+    elif shared:
+        shared.reduce_scatter(result, parts, how, limit)
     else:
-        scatter(transport, result, parts, longest, how, limit)
+        _reduce_scatter_flat(transport, result, parts, longest, how, limit)
     if result is not out:
         out.copy_(result)
+
+
+def _is_one_piece(transport: Transport, parts: Tensor, how: Sum, limit: int) -> bool:
+    return len(transport.radices) == 1 and one_piece.fits(transport, parts.nbytes, how, limit)
+
+
+def _over_nvlink(transport: Transport, operand: Tensor, how: Sum, limit: int, may_defer: bool = False) -> Any:
+    """The symmetric memory that this sum goes through, if any."""
+    if transport.nvlink is None or not operand.is_cuda:
+        return None
+
+    def trial(out: Tensor, rows: Tensor, shared: Any) -> None:
+        deferred, transport.deferred = transport.deferred, None
+        _reduce_scatter(transport, out, rows, len(out), how, _left(transport, limit) // 2, shared)
+        transport.deferred, transport.overlaps = deferred, False
+
+    return transport.nvlink.memory_for(operand, how, trial, may_defer)
+
+
+def _left(transport: Transport, limit: int) -> int:
+    """The scratch beside the group's symmetric memory."""
+    return limit if transport.nvlink is None else max(limit - transport.nvlink.held_bytes, limit // 2)
 
 
 def _reduce_scatter_flat(

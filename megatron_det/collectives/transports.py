@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_det.collectives import schedule
@@ -32,6 +33,19 @@ def _sendable(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _KNOWN else tensor.view(-1).view(torch.uint8)
 
 
+def _borrowed(vector: Tensor) -> Tensor:
+    """The same bytes, under a storage that torch's allocator does not know.
+
+    torch has the allocator keep what is sent or received until the device is done with it. The host runs ahead, so
+    each sum would take new memory. A sum waits for its transfers, so the stream's order is enough.
+    """
+    data, whole = vector.view(torch.uint8), vector.untyped_storage()
+    if not vector.is_cuda:
+        return data
+    storage = torch._C._construct_storage_from_data_pointer(whole.data_ptr(), whole.device, whole.nbytes())
+    return data.new_empty(0).set_(storage, data.storage_offset(), data.shape, (1,))
+
+
 class Transport:
     """NCCL's way: whole collectives on contiguous buffers, matched by the order in which they are issued."""
 
@@ -50,6 +64,10 @@ class Transport:
     sums_floats = False
     #: Whether a collective runs on the current stream, unless the operation `overlaps` it with other work.
     joins_stream = False
+    #: The most CTAs that a kernel of the group should take from compute.
+    most_ctas: int | None = None
+    #: The `symmetric_memory.NVLink` of a group of `det_nccl`.
+    nvlink: Any = None
 
     def __init__(self, native: Any, rank: int, size: int) -> None:
         self.native, self.rank, self.size = native, rank, size
@@ -70,10 +88,6 @@ class Transport:
     @functools.cached_property
     def shared_memory(self) -> Any:
         return self.find_shared_memory(self)
-
-    @functools.cached_property
-    def levels(self) -> list[schedule.Level]:
-        return schedule.levels_of(self.rank, self.radices)
 
     def begin(self, signature: Callable[[], object], timeout: datetime.timedelta | None = None) -> None:
         """Start an operation. `signature` returns equal values on ranks that issued the same one."""
@@ -121,11 +135,15 @@ class Transport:
         try:
             for place, peer in enumerate(level.ranks):
                 if place != level.place:
-                    self.native.send([sent[place].view(torch.uint8)], peer, 0)
-                    self.native.recv([received[place].view(torch.uint8)], peer, 0)
+                    self.native.send([_borrowed(sent[place])], peer, 0)
+                    self.native.recv([_borrowed(received[place])], peer, 0)
         finally:
             work = self.native._end_coalescing()
         return [work]
+
+    def meet(self, signals: Tensor) -> None:
+        """What any rank did before this comes before what any does next. `signals` has a byte for each."""
+        self.run("allreduce", [signals], reduceOp=dist.ReduceOp.MAX)
 
     def all_gather(self, whole: Tensor, mine: Tensor) -> Works:
         """Fill share r of `whole` with rank r's `mine`, which may be this rank's share."""
@@ -189,6 +207,9 @@ class GlooTransport(Transport):
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Works:
         return self._exchange(received.unbind(), sent.unbind(), own=False)
+
+    def meet(self, signals: Tensor) -> None:
+        self.wait(self.all_gather(signals, signals[self.rank : self.rank + 1]))
 
     def all_gather(self, whole: Tensor, mine: Tensor) -> Works:
         return self._exchange(whole.view(self.size, -1).unbind(), [mine] * self.size)

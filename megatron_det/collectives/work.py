@@ -38,6 +38,10 @@ class Done(dist.Work):
         future.set_result(self._result)
         return future
 
+    def take_held(self) -> list[Tensor]:
+        """The tensors that it keeps until it is waited for. The caller keeps them from now on."""
+        return []
+
     def exception(self) -> BaseException | None:
         return None
 
@@ -108,6 +112,10 @@ class StreamWork(Done):
         torch.cuda.current_stream(self._stream.device).wait_event(self._event)
         self._held.clear()
         return True
+
+    def take_held(self) -> list[Tensor]:
+        held, self._held[:] = list(self._held), []
+        return held
 
     def is_completed(self) -> bool:
         return self._event.query()

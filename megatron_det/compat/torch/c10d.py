@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -39,8 +40,13 @@ _OPTIONS = {
     "scatter": _C.ScatterOptions,
 }
 _REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
-#: NCCL keeps buffers for each peer of an all-to-all on each channel, and has one channel for each CTA.
+#: For a group whose transfers overlap with compute, which would lose an SM to each CTA.
 MAX_CTAS = 16
+# The groups that compute waits for, as Megatron and `ProcessGroupCollection` describe them. Any other may overlap.
+_WAITED_FOR = re.compile(
+    r"(EXPERT_)?(TENSOR|MODEL)_\w+|(POSITION_)?EMBEDDING_GROUP|INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP"
+    r"|((expt_)?tp|ep|mp|(pos_)?embd|intra_dist_opt)_\w+"
+)
 _TORCH_BATCH = distributed_c10d.batch_isend_irecv
 
 
@@ -96,7 +102,7 @@ def new_nccl(group: Any, timeout: datetime.timedelta, options: Any) -> Any:
         raise InputError(f"det_nccl takes ProcessGroupNCCL.Options, not {type(options).__name__}.")
     options = copy.deepcopy(options)  # A native group may have the same object, and read it later.
     # What is unset is negative. NCCL's variables win over this field.
-    if options.config.max_ctas < 0:
+    if options.config.max_ctas < 0 and not _WAITED_FOR.fullmatch(_description_of_the_new_group()):
         options.config.max_ctas = max(MAX_CTAS, options.config.min_ctas)
     options._timeout = timeout
     options.global_ranks_in_group = group.global_ranks_in_group
@@ -113,6 +119,19 @@ def new_nccl(group: Any, timeout: datetime.timedelta, options: Any) -> Any:
         backend.bound_device_id = device
         backend.eager_connect_single_device(device)
     return backend
+
+
+def _description_of_the_new_group() -> str:
+    """torch passes `group_desc` on only after the backend is made, when NCCL may have connected."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    return str(frame and frame.f_locals.get("group_desc"))
+
+
+def most_ctas(native: Any) -> int | None:
+    config = getattr(getattr(native, "options", None), "config", None)
+    return config.max_ctas if config is not None and config.max_ctas > 0 else None
 
 
 def set_native_timeout(native: Any, timeout: datetime.timedelta) -> None:

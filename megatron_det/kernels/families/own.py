@@ -1,6 +1,6 @@
 from megatron_det.kernels.entry import Family
 from megatron_det.kernels.families.common import H, T, X
-from megatron_det.kernels.inputs import HALF, below, call, fp32, uniform, zeros
+from megatron_det.kernels.inputs import HALF, below, call, fp32, integers, uniform, zeros
 
 FAMILY = Family("own", "This package's kernels: the ordered sum, the digest and fixed-point accumulation.")
 _ROOT = "megatron_det/numerics/"
@@ -20,6 +20,11 @@ file.triton(
     label="avg",
 )
 file.describe("ordered_sum_with_triton", test=_TESTS + "test_ordered_sum.py")
+
+file = FAMILY.file("peer_sum_triton.py", root=_ROOT)
+_DISTANCES = integers(0, 32, 64, 96, 128, dtype="int64")
+file.triton("peer_sum_with_triton", fp32(5 * 2048), _DISTANCES, zeros(1500, dtype="float32"))
+file.describe("peer_sum_with_triton", test=_TESTS + "test_ordered_sum.py")
 
 file = FAMILY.file("digest_triton.py", root=_ROOT)
 _WORDS, _KEYS = below(2**31, T * 1024, dtype="int32"), below(2**62, 4096)

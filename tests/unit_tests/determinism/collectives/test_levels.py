@@ -1,5 +1,6 @@
 """The levels of a sum, simulated in one process: any group size and any nodes give the specified bits."""
 
+import math
 import queue
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,10 @@ def test_blocks_that_are_not_subtrees_and_rounded_partial_sums_would_change_the_
         (12, 8, (4, 3)),
         (11, 4, (11,)),
         (1000, 8, (8, 125)),
-        (4096, 8, (8, 8, 8, 8)),
+        (64, 8, (8, 4, 2)),
+        (64, 72, (8, 4, 2)),
+        (128, 64, (8, 4, 2, 2)),
+        (4096, 8, (8, 4, 4, 4, 4, 2)),
     ],
 )
 def test_the_first_level_is_the_largest_aligned_block_inside_the_nodes(size, node, expected):
@@ -162,7 +166,7 @@ def test_the_bytes_that_the_docs_and_the_benchmark_compute_are_the_bytes_sent(pl
 
 def test_a_rank_among_4096_has_few_peers_and_large_messages_in_bounded_scratch():
     plan, bucket, limit = radices(4096, 8), 4096 * 10**6, 64 << 20
-    assert len(schedule.bytes_sent(4095, plan, bucket, 4, 4, gather=True)) == 28
-    widths, slot = schedule.rounds_for(plan, 10**6, 4, 4, limit)
-    assert slot * (len(plan) + 3) <= limit
-    assert min(4 * width * 8 ** (3 - index) for index, width in enumerate(widths)) > 900 << 10
+    assert len(schedule.bytes_sent(4095, plan, bucket, 4, 4, gather=True)) == 20
+    widths, slots = schedule.rounds_for(plan, 10**6, 4, 4, limit)
+    assert sum(slots) <= limit
+    assert min(4 * width * math.prod(plan[index + 1 :]) for index, width in enumerate(widths)) > 900 << 10

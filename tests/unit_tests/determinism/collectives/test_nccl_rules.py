@@ -141,20 +141,44 @@ def test_the_functional_all_gather_into_a_buffer_is_patched_exactly_where_it_fai
         assert outcomes == ["", ""] and bool(without) == patched
 
 
-@pytest.mark.parametrize(("least", "most", "expected"), [(-1, -1, 16), (24, -1, 24), (-1, 32, 32)])
-def test_nccls_channels_are_bounded_in_a_copy_of_the_options(least, most, expected, monkeypatch):
-    class Backend:
-        Options = types.SimpleNamespace
+class Backend:
+    Options = types.SimpleNamespace
 
-        def __init__(self, store, rank, size, options):
-            self.options = options
+    def __init__(self, store, rank, size, options):
+        self.options = options
 
-    monkeypatch.setattr(dist, "ProcessGroupNCCL", Backend, raising=False)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    given = Backend.Options(config=types.SimpleNamespace(min_ctas=least, max_ctas=most))
-    native = c10d.new_nccl(mock.Mock(), datetime.timedelta(seconds=1), given)
-    assert (native.options.config.max_ctas, given.config.max_ctas) == (expected, most)
+    def shutdown(self):
+        pass
+
+
+def _most_ctas(cases):
+    """Through `new_group`, whose description is read before torch hands it over."""
+    backends.register_backends()
+    found = []
+    with (
+        mock.patch.object(dist, "ProcessGroupNCCL", Backend, create=True),
+        mock.patch.object(dist, "is_nccl_available", lambda: True),
+        mock.patch.object(torch.cuda, "device_count", lambda: 1),
+    ):
+        for description, least, most in cases:
+            given = Backend.Options(config=types.SimpleNamespace(min_ctas=least, max_ctas=most))
+            group = dist.new_group(backend="det_nccl", pg_options=given, group_desc=description)
+            assert given.config.max_ctas == most
+            transport = group.communicator.transport
+            assert transport.native.options.config.max_ctas == (transport.most_ctas or -1)
+            found.append(transport.most_ctas)
+    return found
+
+
+def test_only_a_group_that_may_overlap_with_compute_has_its_ctas_bounded_in_a_copy_of_the_options():
+    overlapping = "DATA_PARALLEL_GROUP_WITH_CP EXPERT_DATA_PARALLEL_GROUP CONTEXT_PARALLEL_GROUP "
+    overlapping += "PIPELINE_MODEL_PARALLEL_GROUP dp_cp_deterministic expt_dp_deterministic pp_deterministic"
+    waited_for = "TENSOR_MODEL_PARALLEL_GROUP EXPERT_MODEL_PARALLEL_GROUP EXPERT_TENSOR_PARALLEL_GROUP "
+    waited_for += "MODEL_PARALLEL_GROUP EMBEDDING_GROUP tp_deterministic tp_ep_deterministic ep_deterministic"
+    cases = {(name, -1, -1): 16 for name in (None, *overlapping.split())}
+    cases |= {(name, -1, -1): None for name in waited_for.split()}
+    cases |= {(None, 24, -1): 24, (None, -1, 32): 32, ("tp_deterministic", -1, 4): 4}
+    assert run_on_ranks(_most_ctas, 1, list(cases)) == [list(cases.values())]
 
 
 @pytest.mark.skipif(stack.gpu_in_use(), reason="needs a machine without a GPU")

@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 
 from megatron_det.bench.collectives import peak_scratch
 from megatron_det.collectives import scratch
-from megatron_det.collectives.settings import CHECK_VARIABLE, NODE_VARIABLE, SCRATCH_VARIABLE, Settings
+from megatron_det.collectives.settings import (
+    CHECK_VARIABLE,
+    NODE_VARIABLE,
+    SCRATCH_VARIABLE,
+    SYMMETRIC_VARIABLE,
+    Settings,
+)
 from megatron_det.compat import stack
 from megatron_det.compat.torch.c10d import public
 from megatron_det.errors import InputError
@@ -127,6 +133,7 @@ def test_scratch_stays_within_the_configured_limit(ranks, node):
         (SCRATCH_VARIABLE, "0"),
         (SCRATCH_VARIABLE, "64MB"),
         (CHECK_VARIABLE, "maybe"),
+        (SYMMETRIC_VARIABLE, "maybe"),
         (NODE_VARIABLE, "0"),
         (NODE_VARIABLE, "8x"),
     ],
@@ -140,4 +147,11 @@ def test_an_unusable_setting_is_named(variable, value, monkeypatch):
 def test_settings_take_the_usual_spellings(monkeypatch):
     monkeypatch.setenv(SCRATCH_VARIABLE, " 8 ")
     monkeypatch.setenv(CHECK_VARIABLE, "True")
-    assert Settings.from_environment() == (8 << 20, True, None)
+    assert Settings.from_environment() == (8 << 20, True, None, True)
+    assert Settings.from_environment(gpus=64).scratch_bytes == 8 << 20
+
+
+def test_nccls_default_scratch_grows_with_the_group(monkeypatch):
+    monkeypatch.delenv(SCRATCH_VARIABLE, raising=False)
+    sizes = [Settings.from_environment(gpus).scratch_bytes >> 20 for gpus in (0, 2, 8, 64, 4096)]
+    assert sizes == [64, 64, 128, 1024, 1024]

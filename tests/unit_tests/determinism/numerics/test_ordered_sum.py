@@ -99,9 +99,31 @@ def check_kernel(device, counts, dtypes):
         assert summed(rows.to(device), ordered_sum_with_triton, average=average)[0].isnan()
 
 
+def check_peer_kernel(device, counts, dtypes):
+    """The rows lie apart and out of order, some before this rank's own, with NaN between them."""
+    from megatron_det.numerics.peer_sum_triton import peer_sum_with_triton
+
+    for dtype in dtypes:
+        for count, average in zip(counts, [False, True] * len(counts), strict=False):
+            rows = with_edge_values(count, 2100 if count < 9 else 150, dtype)
+            places = torch.arange(count).flip(0).roll(1)
+            memory = torch.full((count, 3072), torch.nan, dtype=dtype, device=device)
+            memory[places, : rows.shape[1]] = rows.to(device)
+            distances = ((places - places[1]) * memory[0].nbytes // 256).to(device)
+            for result in {dtype, torch.promote_types(dtype, torch.float32)}:
+                out = torch.zeros(rows.shape[1] + 2, dtype=result, device=device)
+                programs = 2 if average else None
+                peer_sum_with_triton(
+                    memory[places[1]], distances, out[1:-1], average=average, programs=programs
+                )
+                assert raw(out[1:-1]) == raw(expected_sum(rows.to(result), average)), (dtype, count, average)
+                assert not out[[0, -1]].any()
+
+
 @needs_triton
 def test_the_kernel_gives_the_reference_bits_under_tritons_interpreter():
     program = f"from {__name__} import *\ncheck_kernel('cpu', [1, 3, 2, 5, 8, 7, 33, 100, 512], FUSED_DTYPES)"
+    program += "\ncheck_peer_kernel('cpu', [2, 3, 8, 7, 64, 72], FUSED_DTYPES)"
     subprocess.run([sys.executable, "-c", program], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
 
 
@@ -156,6 +178,7 @@ def test_a_kernel_is_used_only_if_it_passes_its_own_check(kernel, complaint, mon
 @needs_triton
 def test_the_kernel_gives_the_reference_bits_on_a_gpu():
     check_kernel("cuda", [3, 5, 8, 100, 4096], FUSED_DTYPES)
+    check_peer_kernel("cuda", [2, 3, 8, 7, 64, 72], FUSED_DTYPES)
     with warnings.catch_warnings():
         warnings.simplefilter("error", DeterminismWarning)
         assert _checked_kernel(torch.device("cuda", 0), torch.bfloat16, torch.float32, 5, True)

@@ -62,6 +62,7 @@ SHRUNK = {
     r"megatron-det verify .*examples/": f"{LONGER} --train-iters 1",
     r"megatron-det bench step (?!--nvtx)": f"{SMALL} --num-layers 1 --num-attention-heads 2 --ffn-hidden-size 8 "
     "--vocab-size 8 --rounds 1 --warmup 1 --profile-rounds 0 --max-ratio 1000",
+    r"megatron-det bench counts": "--num-layers 1",
     r"megatron-det bench collectives": "--sizes 1KiB --samples 1",
     r"python scripts/bench_diff": "--events 1000 --steps 1",
     r"python scripts/bench_long_run": "--steps 100",
