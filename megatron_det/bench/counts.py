@@ -12,10 +12,11 @@ from torch import Tensor
 
 from megatron_det.bench import fake_nccl
 from megatron_det.bench.streams import FakeGPU
-from megatron_det.collectives import captures, schedule, symmetric_memory
+from megatron_det.collectives import captures, schedule, sums, symmetric_memory
 from megatron_det.compat import stack
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu import startup
+from megatron_det.invariance.batches import DEFAULT_GRID
 from megatron_det.trainer import arguments, model
 
 _META = torch.device("meta")
@@ -104,6 +105,8 @@ def count(args: argparse.Namespace, node_sizes: Sequence[int]) -> Report:
         buckets = [bucket.grad_data.nbytes for buffer in buffers for bucket in buffer.buckets]
         owners = [owner for owner in captures.communicators if owner.is_connected]
         modes = (False, True) if all(owner.settings.symmetric_memory for owner in owners) else (False,)
+        if args.reference_layout:
+            patches.enter(sums.on_grid(sums.Grid(DEFAULT_GRID, [])))
         return Report(
             args.data_parallel_size,
             sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters()),
@@ -125,7 +128,7 @@ def _step(gpu: FakeGPU, chunks: list[Any], owners: list[Any], node_size: int, sy
     gpu.synchronize()
     for stream in gpu.streams:
         stream.peak = stream.used
-    for _ in range(1 + symmetric):  # Symmetric memory is set up in the first.
+    for _ in range(2):  # The first prepares kernels and symmetric memory.
         gpu.counts.clear()
         for chunk in chunks:
             chunk.zero_grad_buffer()

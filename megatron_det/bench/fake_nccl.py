@@ -13,7 +13,7 @@ from megatron_det.bench.streams import FakeGPU, Stream
 from megatron_det.collectives import backends, captures, engines
 from megatron_det.compat.patches import Patches
 from megatron_det.cpu.devices import called_from
-from megatron_det.numerics import ordered_sum
+from megatron_det.numerics import fixed_point, ordered_sum
 
 BACKEND = "det_fake"
 _IN_PLACE = ("allreduce", "reduce", "broadcast")
@@ -46,6 +46,10 @@ def install(gpu: FakeGPU, patches: Patches, new_mover: Callable[..., Any] | None
     captures.install(patches)
     patches.set(Tensor, "is_cuda", property(lambda tensor: called_from(_ON_A_GPU)))
     patches.set(ordered_sum, "_checked_kernel", lambda *variant: fused)
+    patches.set(fixed_point, "_fused", lambda values: values.is_meta)
+    patches.set(
+        fixed_point, "_sum_rows_fused", lambda rows, out, _, peak: gpu.launch("kernels", [rows], [out, peak])
+    )
 
     @patches.around(torch._C, "_construct_storage_from_data_pointer")
     def storage_at(construct: Callable[..., Any], address: int, device: torch.device, nbytes: int) -> Any:

@@ -42,12 +42,13 @@ def main(argv: Sequence[str]) -> int:
     )
     add("--recipe", choices=_RECIPES, default="llama-8b", help="default: %(default)s")
     args, overrides = parser.parse_known_args(argv)
-    flags = [*_RECIPES[args.recipe].split(), "--bf16", *overrides]
+    batch = ["--micro-batch-size", "1", "--global-batch-size", str(args.world_size)]
+    flags = [*_RECIPES[args.recipe].split(), "--bf16", *batch, *overrides]
     given = arguments.build_parser(parser.prog).parse_args(flags)
-    if given.layout_invariant or given.reference_layout:
+    if (given.layout_invariant or given.reference_layout) and given.reference_layout != "current":
         raise InputError(
-            "Layout invariance sums gradients on its grid, which is not counted here. Drop --layout-invariant and "
-            "--reference-layout."
+            "Away from its reference layout a job sums integers with NCCL's own kernels, which are not counted here. "
+            "Pass --reference-layout current."
         )
     job = arguments.complete(given, args.world_size)
 

@@ -157,9 +157,7 @@ class _Scatter:
         if index or self.how.grid is None:
             ordered_sum(rows, total.view(-1), wide=self.wide)
         else:
-            total.zero_()
-            for row in rows:
-                fixed_point.accumulate(total.view(-1), row, self.how.grid.exponent, self.peak)
+            fixed_point.rows_to_grid(rows, total.view(-1), self.how.grid.exponent, self.peak)
         return total
 
     def _load(self, sent: Tensor, window: slice) -> None:

@@ -32,7 +32,10 @@ class Sum(NamedTuple):
         self, rows: Tensor, out: Tensor, wide: Tensor | int | None, own: tuple[int, Tensor] | None = None
     ) -> None:
         """Sum the ranks' operands, as `ordered_sum` does. `own` is a rank, and its operand if `rows` lacks it."""
-        if self.grid is not None:
+        if self.grid is not None and own and not rows.is_cpu:  # The kernel takes a matrix.
+            rows[own[0]].copy_(own[1])
+            self.grid.sum(rows, out)
+        elif self.grid is not None:
             self.grid.sum([*rows[: own[0]], own[1], *rows[own[0] + 1 :]] if own else rows, out)
         elif own:
             ordered_sum_around(rows, *own, out, average=self.average, wide=wide)

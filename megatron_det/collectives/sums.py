@@ -64,7 +64,8 @@ def prepare(transport: Transport, operand: Tensor, how: Sum) -> None:
     dtype, (first, *later) = operand.dtype.to_real(), transport.radices
     device, partial = operand.device, accumulator_of(dtype)
     if how.grid is not None:
-        fixed_point.prepare_kernels(device, dtype, transport.size)
+        for count in (first, transport.size):
+            fixed_point.prepare_kernels(device, dtype, count)
         return
     prepare_kernel(device, dtype, dtype, transport.size, how.average)
     for rows, radix in [(dtype, first), *((partial, radix) for radix in later)] if later else []:

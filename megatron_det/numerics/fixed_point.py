@@ -87,14 +87,27 @@ def sum_rows(rows: torch.Tensor | Sequence[torch.Tensor], out: torch.Tensor, exp
     """
     peak = torch.zeros((), dtype=torch.int32, device=out.device)
     if isinstance(rows, torch.Tensor) and _fused(rows):
-        from megatron_det.numerics.fixed_point_triton import sum_rows_with_triton
-
-        sum_rows_with_triton(rows, out, exponent, peak)
+        _sum_rows_fused(rows, out, exponent, peak)
     elif out.is_cpu and out.dtype == rows[0].dtype == torch.float32 and host_loops():
         _sum_rows_on_host(list(rows), out, exponent, peak)
     else:
         sum_rows_as_integers(list(rows), out, exponent, peak)
     return peak
+
+
+def rows_to_grid(rows: torch.Tensor, total: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
+    """Write to `total` what `accumulate` would add to it for the rows of a contiguous matrix."""
+    if _fused(rows):
+        return _sum_rows_fused(rows, total, exponent, peak)
+    total.zero_()
+    for row in rows:
+        accumulate(total, row, exponent, peak)
+
+
+def _sum_rows_fused(rows: torch.Tensor, out: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
+    from megatron_det.numerics.fixed_point_triton import sum_rows_with_triton
+
+    sum_rows_with_triton(rows, out, exponent, peak)
 
 
 def sum_rows_as_integers(
@@ -132,7 +145,7 @@ def prepare_kernels(device: torch.device, dtype: torch.dtype, count: int) -> Non
     for columns in (1, 15, 16):
         rows = torch.zeros(count, columns, dtype=dtype, device=device)
         peak = sum_rows(rows, torch.empty_like(rows[0]), 0)
-        accumulate(torch.zeros_like(rows[0], dtype=torch.int64), rows[0], 0, peak)
+        rows_to_grid(rows, torch.empty_like(rows[0], dtype=torch.int64), 0, peak)
 
 
 def largest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

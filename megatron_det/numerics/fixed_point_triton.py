@@ -34,7 +34,10 @@ def _sum_rows_kernel(rows, out, scale, step, peak, row_count, count, BLOCK: tl.c
         total += _round_to_even(x * scale)
         largest = tl.maximum(largest, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         row += count
-    tl.store(out + index, total.to(tl.float32) * step, mask=inside)
+    if out.dtype.element_ty == tl.int64:
+        tl.store(out + index, total, mask=inside)
+    else:
+        tl.store(out + index, total.to(tl.float32) * step, mask=inside)
     tl.atomic_max(peak, tl.max(largest), sem="relaxed")
 
 
@@ -57,13 +60,16 @@ def accumulate_with_triton(
 
 
 def sum_rows_with_triton(rows: torch.Tensor, out: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
+    """An int64 `out` gets the integers themselves."""
     if count := out.numel():
-        wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        is_direct = out.dtype in (torch.float32, torch.int64)
+        wide = out if is_direct else torch.empty_like(out, dtype=torch.float32)
         block = _BLOCK // 4
         _sum_rows_kernel[(triton.cdiv(count, block),)](
             rows, wide, 2.0**exponent, 2.0**-exponent, peak, len(rows), count, block, enable_fp_fusion=False
         )
-        out.copy_(wide)
+        if not is_direct:
+            out.copy_(wide)
 
 
 def add_squares_with_triton(limbs: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:

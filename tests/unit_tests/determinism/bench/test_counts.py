@@ -62,6 +62,12 @@ def test_a_step_of_8_billion_parameters_at_dp_64_stays_within_its_counts_which_t
     assert sent == sent_in_a_domain and line.endswith(f"| {sent} | {shared} | {shared_in_a_domain} |")
 
 
+def test_sums_on_the_gradient_grid_stay_within_them_too():
+    row = counted(f"{OVERLAP} --reference-layout current")["results"][0]
+    assert row["sends_and_receives"] <= 3000 and row["kernels"] <= 1000 and not row["host_waits"]
+    assert row["device_bytes"] <= 1 << 30 and row["bytes_sent"] > 4 * 8.1e9  # Nodes exchange int64.
+
+
 @pytest.mark.parametrize("ranks", [8, 64])
 def test_device_memory_stays_within_the_scratch_that_was_set(ranks):
     report = counted(f"{SMALL} --world-size {ranks}", **{SCRATCH_VARIABLE: "64"})
@@ -74,7 +80,7 @@ def test_it_would_not_if_the_allocator_kept_what_nccl_sends():
     assert report["results"][0]["device_bytes"] > (64 << 20) + 2 * report["largest_bucket_bytes"]
 
 
-@pytest.mark.parametrize("flags", ["--layout-invariant", "--reference-layout current"])
+@pytest.mark.parametrize("flags", ["--layout-invariant", "--reference-layout dp=128"])
 def test_sums_that_it_would_not_count_are_refused(flags):
     with pytest.raises(InputError, match="not counted"):
         _count(flags)

@@ -137,6 +137,10 @@ def check_triton_against_torch(device):
         fused.sum_rows_with_triton(rows.to(device), out, 48, peak)
         assert fixed_point.sum_rows(rows, plain, 48).item() == peak.item()
         assert torch.equal(out.cpu().view(torch.uint8), plain.view(torch.uint8))
+        plain, out = torch.ones(3000, dtype=torch.int64), torch.ones(3000, dtype=torch.int64, device=device)
+        fused.sum_rows_with_triton(rows.to(device), out, 48, peak)
+        fixed_point.rows_to_grid(rows, plain, 48, peak.cpu())
+        assert torch.equal(out.cpu(), plain)
 
 
 @pytest.mark.needs("triton")
