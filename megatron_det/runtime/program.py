@@ -97,7 +97,9 @@ class Program:
             self._mailbox.is_exiting = self.is_exiting
         if self._recorder and self._recorder._is_open:
             self._recorder._exchange.is_left = True  # another rank may have failed, and be anywhere
-            self._exits.__exit__(type(error) if error else None, error, None)
+            self._exits.__exit__(
+                type(error) if error else None, error, error.__traceback__ if error else None
+            )
         elif self._is_uneven and not self._is_taken_over:
             self._the_uneven().close(self.mailbox(), error)
         elif self._mailbox and self._settings.check_replicas and not (error or self._is_taken_over):

@@ -347,7 +347,9 @@ class Run:
     def close(self, error: BaseException | None = None) -> None:
         """Finish the record, free the folders and undo the job's patches. Another job may then be configured."""
         try:
-            self._exits.__exit__(type(error) if error else None, error, None)
+            self._exits.__exit__(
+                type(error) if error else None, error, error.__traceback__ if error else None
+            )
         finally:
             self._reset()
 
