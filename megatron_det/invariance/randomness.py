@@ -63,10 +63,6 @@ class Streams:
 
         tp_rank, expert_rank = self._ranks()
         ranks = {_SAME_ON_EVERY_TP_RANK: 0, _EXPERTS: expert_rank}
-        default = seed_of("default", tp_rank if split else 0)
-        torch.default_generator.manual_seed(default)
-        if stack.gpu_in_use():
-            torch.cuda.manual_seed(default)
         tracker: Any = get_cuda_rng_tracker()
         tracker.set_states(
             {
@@ -74,6 +70,11 @@ class Streams:
                 for name, state in tracker.get_states().items()
             }
         )
+        # Last, since inside the fork of a tracker for CUDA graphs, the default generator is one of the tracker's.
+        default = seed_of("default", tp_rank if split else 0)
+        torch.default_generator.manual_seed(default)
+        if stack.gpu_in_use():
+            torch.cuda.manual_seed(default)
 
     def _seeded(self, state: Any, seed: int) -> Any:
         # A CUDA graph reads its seeds from the very generators that it was captured with.

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_det.compat.megatron import adam_state, fused_gradients, requantising
+from megatron_det.compat.megatron import adam_state, cuda_graphs, fused_gradients, requantising
 from megatron_det.compat.patches import Patches
 
 
 def install(patches: Patches) -> None:
     adam_state.install(patches)
+    cuda_graphs.capture_with_the_layers_generator(patches)
     fused_gradients.install(patches)
     requantising.requantise_on_load(patches)
     _pair_batched_sends(patches)
