@@ -45,7 +45,7 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     import torch
     import torch.utils.deterministic
 
-    from megatron_det.compat.torch import compiled
+    from megatron_det.compat.torch import compiled, cublas
 
     configs = [config for config in (args, *more_configs) if config is not None]
     report = check(*configs)
@@ -71,7 +71,11 @@ def enable_deterministic_mode(args: object = None, *more_configs: object) -> Non
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     autotune.pin_triton_kernels(_patches)
     if stack.gpu_in_use():  # The CPU layer compiles none of Megatron's functions.
+        from megatron_det.compat.torch import static_sums
+
         expert_sums.run_eagerly(_patches)
+        static_sums.install(_patches)
+        cublas.hide_a_redundant_variable(_patches)
     _enabled = report.guarantee
 
 

@@ -2,20 +2,25 @@
 
 import ast
 import contextlib
+import ctypes
 import importlib
 import inspect
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 
-from megatron_det.compat import stack
+from megatron_det.compat import probes, stack, started
+from megatron_det.compat.megatron import autotune
 from megatron_det.compat.patches import Patches
-from megatron_det.compat.torch import compiled
+from megatron_det.compat.torch import compiled, cublas
 from megatron_det.cpu import startup
 from megatron_det.determinism import enable_deterministic_mode, save_mode
 from megatron_det.invariance.hooks.threads import Threads
+from megatron_det.rules.environment import numerics_environment
 from megatron_det.testing import run_on_ranks
 
 
@@ -49,8 +54,6 @@ def _fused_functions():
 def _compiled_under_the_mode():
     """As on a GPU, where `jit_fuser` is `torch.compile`. Nothing is called, so nothing is compiled."""
     from megatron.core.transformer.moe import experts
-
-    from megatron_det.compat.megatron import autotune
 
     functions = list(_fused_functions())
     startup.restore()
@@ -127,3 +130,38 @@ def test_shards_that_meet_on_another_stream_are_ordered_with_the_collective():
         threads.run(shared_expert)
     assert ordered == [True] * 4
     assert not main.sees(aside.write())
+
+
+def _what_c_sees_of_the_workspace(version, chips, given, has_started):
+    """In the mode and after it, and what Python sees in it."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    os.environ[cublas.VARIABLE] = given
+    stack.gpu_in_use, autotune.pin_triton_kernels = lambda: True, lambda patches: None
+    torch.__version__, probes.cuda_chips = type(torch.__version__)(version), lambda: chips
+    started.blas_may_have_started = lambda: has_started
+    restore = save_mode()
+    enable_deterministic_mode()
+    enable_deterministic_mode()
+    during = getenv(cublas.VARIABLE.encode()), numerics_environment()[cublas.VARIABLE]
+    restore()
+    return *during, getenv(cublas.VARIABLE.encode())
+
+
+@pytest.mark.only_in("newest")
+@pytest.mark.parametrize(
+    ("version", "chips", "given", "has_started", "is_hidden"),
+    [
+        ("2.11.0+cu130", ("sm_90", "sm_90"), ":4096:8", False, True),
+        ("2.12.1", ("sm_100",), ":4096:8", False, True),
+        ("2.11.0", ("sm_90", "sm_100"), ":4096:8", False, False),  # torch's own size is 8 MiB there
+        ("2.12.0a0+nv", ("sm_100",), ":4096:8", False, False),
+        ("2.11.0", (), ":4096:8", False, False),
+        ("2.11.0", ("sm_90",), ":16:8", False, False),
+        ("2.11.0", ("sm_90",), ":4096:8", True, False),
+        ("2.13.0", ("sm_90",), ":4096:8", False, False),  # it parses the variable once
+    ],
+)
+def test_torch_parses_no_workspace_that_it_would_choose_anyway(version, chips, given, has_started, is_hidden):
+    (seen,) = run_on_ranks(_what_c_sees_of_the_workspace, 1, version, chips, given, has_started)
+    assert seen == (None if is_hidden else given.encode(), given, given.encode())
