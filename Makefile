@@ -24,7 +24,8 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	trainer/test_commands.py::test_verify_takes_a_script_and_several_layouts \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
 	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
-TESTS_te := $(SUITE)/transformer_engine $(SUITE)/spot_checks $(SUITE)/rounding
+TESTS_te := $(SUITE)/transformer_engine $(SUITE)/spot_checks $(SUITE)/rounding \
+	$(SUITE)/selftest/test_command.py $(SUITE)/generated_code
 TESTS_trainers := $(SUITE)/integrations/test_other_trainers.py $(SUITE)/adapters
 # These two start with their longest files, so that both workers end together.
 ORDER_te := --no-loadscope-reorder

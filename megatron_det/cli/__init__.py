@@ -24,6 +24,7 @@ _COMMANDS = {
     "test": "run functional cases against their golden values",
     "kernels": "list, check and repeat the kernels of the manifest",
     "doctor": "check every rule against this machine",
+    "selftest": "try the guarantees on this machine's devices",
     "bench": "measure the cost of determinism",
 }
 

@@ -44,6 +44,8 @@ def main(argv: Sequence[str]) -> int:
 def _describe(report: Report) -> dict[str, Any]:
     import torch
 
+    from megatron_det.numerics import host_loops
+
     versions = {"torch": str(torch.__version__), "megatron-core": probes.megatron_version()}
     lacks_apex = stack.gpu_in_use() and not extensions.fused_accumulation_is_installed()
     # Without a GPU, a Transformer Engine that has no stand-ins is never loaded.
@@ -56,6 +58,7 @@ def _describe(report: Report) -> dict[str, Any]:
             for f in report.findings
         ],
         "libraries": {**versions, **probes.library_versions()},
+        "c_loops": bool(host_loops()),
         "chips": Machine.detect(os.environ).chips,
         "warnings": report.messages(Verdict.WARNING) + [extensions.FUSION_NEEDS_APEX] * lacks_apex,
         "problems": [*report.messages(Verdict.REFUSED), *filter(None, [engine])],
@@ -107,6 +110,7 @@ def _print(result: dict[str, Any]) -> None:
     print_table(("variable", "value", "from", "verdict"), rules)
     print()
     rows = [(_TITLES.get(name, name), version or "absent") for name, version in result["libraries"].items()]
+    rows.append(("C loops", "in use" if result["c_loops"] else "absent: install again with a C compiler"))
     print_table(("component", "found"), [*rows, ("GPUs", " ".join(result["chips"]) or "none")])
     print()
     if result.get("order"):

@@ -31,8 +31,8 @@ def world_size(nproc: int | None) -> int:
     return int(variables.of_this_rank()["WORLD_SIZE"])
 
 
-def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None:
-    """Take this rank's GPU, and initialise the default group.
+def join(backend: str | None, timeout: datetime.timedelta | None = None, **options: Any) -> None:
+    """Take this rank's GPU, and initialise the default group, with any further `options`.
 
     `backend` is a name for torch, "native" or "fixed-order" for one that suits this machine, or None.
     """
@@ -52,7 +52,7 @@ def join(backend: str | None, timeout: datetime.timedelta | None = None) -> None
         from megatron_det.collectives.backends import fixed_order_backend
 
         name = fixed_order_backend(name.removeprefix("det_"))
-    dist.init_process_group(name, timeout=timeout)
+    dist.init_process_group(name, timeout=timeout, **options)
 
 
 def run_job(

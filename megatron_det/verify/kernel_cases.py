@@ -12,10 +12,10 @@ from typing import Any
 
 from megatron_det.compat import probes
 from megatron_det.compat.patches import Patches
-from megatron_det.cpu import startup
 from megatron_det.kernels import manifest, signatures, triton_hooks
 from megatron_det.kernels.entry import Case, Mode
 from megatron_det.kernels.inputs import Setting, load
+from megatron_det.launch import launcher
 
 SAME, DIFFERS, ERROR, SKIPPED = "same", "differs", "error", "skipped"
 
@@ -148,7 +148,7 @@ def _prepare_worker(mode: Mode) -> None:
 
     warnings.simplefilter("ignore")
     enable_deterministic_mode()
-    startup.preload()
+    launcher.join(None)  # a rank of a job takes its own GPU
     if mode is Mode.INTERPRETER:
         triton_hooks.interpret(Patches())
 

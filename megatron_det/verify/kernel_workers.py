@@ -18,13 +18,13 @@ START_METHOD = processes.FRESH
 
 
 class _Worker(Process):
-    def __init__(self, mode: Mode, log: Path) -> None:
+    def __init__(self, mode: Mode, log: Path, start_method: str) -> None:
         # Each worker would otherwise start a compiler process for every core.
         env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
         env["TRITON_INTERPRET"] = str(int(mode is Mode.INTERPRETER))
         if mode is not Mode.GPU:
             env["CUDA_VISIBLE_DEVICES"] = env["HIP_VISIBLE_DEVICES"] = ""
-        super().__init__(START_METHOD, env, log)
+        super().__init__(start_method, env, log)
         self._log = log
 
     def outcome(self, case: Case) -> tuple[Result, bool]:
@@ -48,6 +48,7 @@ def replay_all(
     timeout: float = 300,
     time_limit: float = float("inf"),
     progress: Callable[[Result], None] = lambda result: None,
+    start_method: str | None = None,
 ) -> list[Result]:
     """One result for each case, in order. `timeout` is for a case; past `time_limit` the rest are skipped."""
     deadline = time.monotonic() + time_limit
@@ -64,7 +65,7 @@ def replay_all(
         while (pending or busy) and time.monotonic() < deadline:
             while pending and len(busy) < jobs:
                 if not idle:
-                    idle.append(_Worker(mode, Path(logs, str(len(pending)))))
+                    idle.append(_Worker(mode, Path(logs, str(len(pending))), start_method or START_METHOD))
                     exits.callback(idle[0].close)
                 worker = idle.pop()
                 busy[worker] = (case := pending.popleft()), time.monotonic() + timeout

@@ -39,6 +39,13 @@ def test_the_exit_status_follows_the_guarantee_asked_for(capsys, flags, status):
     assert (report["holds"], len(report["problems"])) == (not status, status)
 
 
+@pytest.mark.parametrize(("loops", "said"), [(object(), "in use"), (None, "absent: .* C compiler")])
+def test_it_says_whether_the_c_loops_are_in_use(capsys, monkeypatch, loops, said):
+    monkeypatch.setattr("megatron_det.numerics.host_loops", lambda: loops)
+    main(["doctor"])
+    assert re.search(f"^C loops +{said}$", capsys.readouterr().out, re.M)
+
+
 def test_an_impossible_rank_count_is_unusable_input(capsys):
     assert main(["doctor", "--nproc", "0"]) == 2
     assert "--nproc" in capsys.readouterr().err

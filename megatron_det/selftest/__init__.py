@@ -1,0 +1,1 @@
+"""`megatron-det selftest`: the guarantees, tried on this machine's devices."""
