@@ -3,6 +3,7 @@
 `start` changes the process for good, so each of these is called in one of its own.
 """
 
+import gc
 import re
 import sys
 import warnings
@@ -44,6 +45,7 @@ def start():
         entries[each.source, each.name] for each in installed.megatron_kernels() if each.kind is Kind.COMPILED
     ]
     classes.freeze()
+    gc.set_threshold(100_000)
     return [entry.cases[0].id for entry in found if not entry.refused]
 
 
@@ -85,7 +87,7 @@ def _what_decides_bits(graphs):
 
 
 def afresh(name):
-    compiled.start_afresh()
+    torch._dynamo.reset_code_caches()
     with mocked_gpu.generating() as graphs:
         _call(name, TOKENS)
     assert graphs, f"{name} was not compiled"
@@ -94,7 +96,7 @@ def afresh(name):
 
 def after_other_shapes(name):
     """On another thread, as autograd's is."""
-    compiled.start_afresh()
+    torch._dynamo.reset_code_caches()
     with mocked_gpu.only_tracing():
         _call(name, OTHER_TOKENS)
     with mocked_gpu.generating() as graphs, ThreadPoolExecutor(1) as pool:
@@ -124,7 +126,7 @@ def without(what, name):
 
 def graphs_for_three_shapes(name, *, patched):
     """Where dynamo would give up after one compilation."""
-    compiled.start_afresh()
+    torch._dynamo.reset_code_caches()
     with (
         Patches() as patches,
         torch._dynamo.config.patch(recompile_limit=1),

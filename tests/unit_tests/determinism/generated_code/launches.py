@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from megatron_det.numerics import digest_triton, fixed_point_triton, ordered_sum_triton
+from megatron_det.numerics import digest_triton, fixed_point_triton, ordered_sum_triton, peer_sum_triton
 from megatron_det.numerics.digest import COLUMNS
 
 F32, BF16, F16, F64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -29,6 +29,11 @@ def launch_all(count, offset):
     ):
         ordered_sum_triton.ordered_sum_with_triton(
             new(dtype, rows, count), new(result, count), average=average
+        )
+    for dtype, peers, average in ((F32, 8, False), (BF16, 72, True), (F16, 3, True), (F64, 2, False)):
+        distances = torch.empty(peers, dtype=I64)
+        peer_sum_triton.peer_sum_with_triton(
+            empty(0, dtype, count), distances, new(dtype, count), average=average
         )
     for word in (I8, I16, I32):
         digest_triton.add_with_triton(new(word, count), 5, keys, keys, new(I64, 1), 0)

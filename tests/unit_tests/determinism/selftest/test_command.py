@@ -198,7 +198,7 @@ def test_under_slurm_a_fault_reaches_every_node_and_the_file_has_nothing_private
 def test_two_torchrun_nodes_resume_replay_and_measure(tmp_path):
     job = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     job += " --local-addr 127.0.0.1 --nproc-per-node 1 --node-rank"
-    ours = ["-m", "megatron_det", "selftest", "--json", *only("collectives", "MoE: re", "cost of sums")]
+    ours = ["-m", "megatron_det", "selftest", "--json", *only("collectives", "MoE: re", "cost")]
     with contextlib.ExitStack() as exits:
         nodes = []
         for node in "01":
@@ -209,4 +209,4 @@ def test_two_torchrun_nodes_resume_replay_and_measure(tmp_path):
     assert [node.returncode for node in nodes] == [0, 0] and not printed[1]
     report = json.loads(printed[0])
     assert list(rows(report, "held")) == ["collectives", "MoE: rerun", "MoE: resume", "MoE: replay"]
-    assert report["ranks"] == 2 and report["costs"] and not list(tmp_path.iterdir())
+    assert report["ranks"] == 2 and len(report["costs"]) == 10 and not list(tmp_path.iterdir())
