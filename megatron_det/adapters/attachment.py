@@ -90,6 +90,7 @@ def _attach_a_worker(flags: argparse.Namespace) -> None:
     global _attached
     if _attached is None:
         _attached = _Attachment(flags)
+        _attached.run.may_end_unannounced = True
         atexit.unregister(_attached._at_exit)
 
 

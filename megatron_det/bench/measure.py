@@ -45,8 +45,7 @@ def measure(
         def step() -> None:
             metrics = trainer.step()
             if recording:
-                recording.step(trainer.iteration, metrics)
-                trainer.run.spot_checking.step(trainer.iteration)
+                trainer.run.step(trainer.iteration, metrics)
             wait_for_the_device()
 
         for _ in range(plan.warmup):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 _SUBJECTS = {
     "collectives": "native, gather-and-fold and fixed-order sums",
     "counts": "what det_nccl launches, sends and holds for a model's gradients, counted without a GPU",
+    "record": "the kernels and host waits that the run record adds on a GPU, counted without one",
     "step": "a training step under each guarantee, against default mode: the performance gate",
 }
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from megatron_det.numerics import has_triton, host_loops
+from megatron_det.numerics.transfers import read_later
 
 MASK = 2**64 - 1
 COLUMNS = 4096
@@ -45,36 +46,37 @@ def digest_stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def digest_all(parts: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
     """The digest of each tensor at its offset, in few kernels: on a GPU, one for each size of word."""
-    values, single = [0] * len(parts), Digests()
+    return digest_later(parts)()
+
+
+def digest_later(parts: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], list[int]]:
+    """Enqueue `digest_all`, so that the tensors may be overwritten. Only the result waits."""
+    single, singles = Digests(), []
     alike: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
-    singles = []
     for index, (tensor, offset) in enumerate(parts):
         is_plain = tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
-        if is_plain and tensor.is_cuda and has_triton() and tensor.is_contiguous():
-            alike[tensor.device, _WORD[tensor.element_size()]].append(index)
-        elif (
-            is_plain
-            and tensor.is_cpu
-            and not offset
-            and 0 < tensor.nbytes <= COLUMNS * min(tensor.itemsize, 4)
-        ):
-            alike[None, tensor.dtype, tensor.shape].append(index)
+        has_an_address = is_plain and type(tensor) is torch.Tensor and tensor.is_contiguous()
+        if has_an_address and tensor.is_cuda and has_triton():
+            alike[_by_address, tensor.device, _WORD[tensor.element_size()]].append(index)
+        elif is_plain and not offset and 0 < tensor.nbytes <= COLUMNS * min(tensor.itemsize, 4):
+            alike[_by_stacking, tensor.device, tensor.dtype, tensor.shape].append(index)
         else:
             single.add(tensor, offset)
             singles.append(index)
-    found = [
-        (
-            indices,
-            _by_address([parts[i] for i in indices])
-            if key[0]
-            else digest_stacked([parts[i][0] for i in indices]),
-        )
-        for key, indices in alike.items()
-    ]
-    for indices, digests in [(singles, single.collect()), *((i, each.tolist()) for i, each in found)]:
-        for index, value in zip(indices, digests, strict=True):
-            values[index] = value & MASK
-    return values
+    alone = single.start()
+    together = read_later([way([parts[i] for i in indices]) for (way, *_), indices in alike.items()])
+
+    def finish() -> list[int]:
+        values: dict[int, int] = {}
+        for indices, digests in zip([singles, *alike.values()], [alone(), *together()], strict=True):
+            values.update(zip(indices, digests, strict=True))
+        return [values[index] & MASK for index in range(len(values))]
+
+    return finish
+
+
+def _by_stacking(parts: Sequence[tuple[torch.Tensor, int]]) -> torch.Tensor:
+    return digest_stacked([tensor for tensor, _ in parts])
 
 
 def _by_address(parts: Sequence[tuple[torch.Tensor, int]]) -> torch.Tensor:
@@ -101,34 +103,45 @@ class Digests:
         self._values: list[int] = []
         # Results wait on the device in blocks, with the index in `_values` of each slot in use. Each stream
         # has its own, so that none adds to a block that another is still zeroing.
-        self._blocks: dict[object, list[tuple[torch.Tensor, list[int]]]] = {}
+        self._blocks: dict[Any, list[tuple[torch.Tensor, list[int]]]] = {}
 
     def add(self, tensor: torch.Tensor, offset: int = 0) -> int:
         """Start on `tensor`, and return the index of its digest in the result of `collect`."""
         index = len(self._values)
         words, first = as_words(tensor, offset)
         device = words.device
-        self._values.append(_on_host(as_array(words), first) if device.type == "cpu" else 0)
-        if device.type != "cpu" and words.numel():
+        self._values.append(_on_host(as_array(words), first) if words.is_cpu else 0)
+        if not words.is_cpu and words.numel():
             blocks = self._blocks.setdefault(torch.accelerator.current_stream(device), [])
             if not blocks or len(blocks[-1][1]) == _SLOTS:
                 blocks.append((torch.zeros(_SLOTS, dtype=torch.int64, device=device), []))
             block, indices = blocks[-1]
             keys = device_keys(first + words.numel(), device)
-            _kernel_for(device.type)(words, first, *keys, block, len(indices))
+            _kernel_for(words.is_cuda)(words, first, *keys, block, len(indices))
             indices.append(index)
         return index
 
     def collect(self) -> list[int]:
         """Every digest since the last call, in the order of `add`."""
+        return self.start()()
+
+    def start(self) -> Callable[[], list[int]]:
+        """Enqueue `collect`. Only the result waits."""
         values, streams = self._values, self._blocks
         self._values, self._blocks = [], {}
-        for stream, blocks in streams.items():
-            stream.synchronize()  # type: ignore[attr-defined]
-            for block, indices in blocks:
-                for index, value in zip(indices, block.tolist(), strict=False):
+        for stream in streams:
+            if stream != (current := torch.accelerator.current_stream(stream.device)):
+                current.wait_stream(stream)
+        blocks = [each for found in streams.values() for each in found]
+        read = read_later([block for block, _ in blocks])
+
+        def finish() -> list[int]:
+            for (_, indices), digests in zip(blocks, read(), strict=True):
+                for index, value in zip(indices, digests, strict=False):
                     values[index] = value & MASK
-        return values
+            return values
+
+        return finish
 
 
 def as_array(words: torch.Tensor) -> np.ndarray:
@@ -220,8 +233,8 @@ def add_with_torch(
 
 
 @functools.cache
-def _kernel_for(device_type: str) -> Kernel:
-    if device_type != "cuda" or not has_triton():
+def _kernel_for(is_cuda: bool) -> Kernel:
+    if not (is_cuda and has_triton()):
         return add_with_torch
     from megatron_det.numerics.digest_triton import add_with_triton
 

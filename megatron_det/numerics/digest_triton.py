@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from megatron_det.numerics.transfers import upload
+
 _ROWS = 16
 
 
@@ -69,8 +71,10 @@ def digest_many_with_triton(
     programs = np.maximum(-(-(first % columns + count) // (_ROWS * columns)), 1)
     slots = np.repeat(np.arange(len(table)), programs)
     tops = first[slots] // columns + (np.arange(len(slots)) - (programs.cumsum() - programs)[slots]) * _ROWS
-    blocks = torch.from_numpy(np.column_stack([table[slots], tops, slots])).to(like.device)
-    out = row_keys.new_zeros(len(table))
+    # One copy brings the programs' rows and the zeros to add to. Both start at a multiple of 16 bytes.
+    rows, room = np.column_stack([table[slots], tops, slots]).ravel(), len(table) + len(table) % 2
+    both = upload(np.concatenate([np.zeros(room, np.int64), rows]), like)
+    out, blocks = both[: len(table)], both[room:]
     with torch.cuda.device_of(like):
         _digest_many_kernel[(len(slots),)](
             like.new_empty(1), blocks, row_keys, column_keys, out, ROWS=_ROWS, COLUMNS=columns, num_warps=8

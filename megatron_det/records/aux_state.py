@@ -15,7 +15,8 @@ from megatron_det.compat.megatron.optimizers import local_values
 from megatron_det.model_state import aux_state
 from megatron_det.model_state.parameters import Model, Place, global_name, global_places
 from megatron_det.model_state.shards import Shard, outside_the_model
-from megatron_det.numerics.digest import COLUMNS, MASK, Digests, digest_stacked
+from megatron_det.numerics.digest import MASK, digest_later
+from megatron_det.numerics.transfers import read_later
 from megatron_det.records.state import key_of
 
 Family = tuple[Hashable, int]
@@ -65,7 +66,7 @@ class AuxDigest:
         sums = _Sums()
         for family, name, value in self._items():
             sums.add(family, name, value)
-        totals, counters = sums.start(), read_later(aux_state.step_counters(self._shards))
+        totals, counters = sums.start(), step_counts(self._shards)
 
         def finish() -> Contribution:
             weights: dict[float, int] = defaultdict(int)
@@ -111,14 +112,13 @@ class AuxDigest:
 
 
 class _Sums:
-    """Each family's sum of terms. Small tensors of one shape are read together, by a few kernels."""
+    """Each family's sum of terms. Its tensors are read together, by a few kernels."""
 
     def __init__(self) -> None:
         self._identities: dict[Family, int] = defaultdict(int)
         self._totals: dict[Family, int] = defaultdict(int)
-        self._large = Digests()
-        self._large_terms: list[tuple[Family, int]] = []
-        self._small: dict[Hashable, list[tuple[Family, int, Tensor]]] = defaultdict(list)
+        self._tensors: list[tuple[Tensor, int]] = []
+        self._terms: list[tuple[Family, int]] = []
 
     def add(self, family: Family, name: str, value: Any) -> None:
         has_content = False
@@ -126,23 +126,18 @@ class _Sums:
             has_content = True
             if isinstance(leaf, str):
                 self._totals[family] += _text_key(f"{label}={leaf}")
-            elif leaf.layout == torch.strided and leaf.numel() * max(leaf.element_size() // 4, 1) <= COLUMNS:
-                self._small[leaf.device, leaf.dtype, leaf.shape].append((family, key_of(label), leaf))
             else:
-                self._large.add(leaf)
-                self._large_terms.append((family, key_of(label)))
+                self._tensors.append((leaf, 0))
+                self._terms.append((family, key_of(label)))
         if has_content:
             self._identities[family] += key_of(name)
 
     def start(self) -> Callable[[], list[tuple[int, int, int]]]:
-        stacks = [(alike, digest_stacked([each[2] for each in alike])) for alike in self._small.values()]
+        digests, self._tensors = digest_later(self._tensors), []
 
         def finish() -> list[tuple[int, int, int]]:
-            for (family, key), value in zip(self._large_terms, self._large.collect(), strict=True):
+            for (family, key), value in zip(self._terms, digests(), strict=True):
                 self._totals[family] += key * value
-            for alike, digests in stacks:
-                for (family, key, _), value in zip(alike, digests.tolist(), strict=True):
-                    self._totals[family] += key * value
             return [
                 (name & MASK, each[1], self._totals[each] & MASK) for each, name in self._identities.items()
             ]
@@ -150,17 +145,14 @@ class _Sums:
         return finish
 
 
-def read_later(values: list[Any]) -> Callable[[], list[Any]]:
-    """Turn the one-element tensors among `values` into numbers, with one copy for each device and type."""
-    alike: dict[Hashable, list[int]] = defaultdict(list)
-    for index, value in enumerate(values):
-        if isinstance(value, Tensor):
-            alike[value.device, value.dtype, value.shape].append(index)
-    stacks = [(indices, torch.stack([values[i] for i in indices]).flatten()) for indices in alike.values()]
+def step_counts(shards: list[Shard]) -> Callable[[], list[Any]]:
+    """Each shard's count of updates, or None. Only the result waits for a device."""
+    counters = aux_state.step_counters(shards)
+    read = read_later([each for each in counters if isinstance(each, Tensor)])
 
     def finish() -> list[Any]:
-        read = {i: n for indices, stack in stacks for i, n in zip(indices, stack.tolist(), strict=True)}
-        return [read.get(index, value) for index, value in enumerate(values)]
+        numbers = iter(read())
+        return [next(numbers)[0] if isinstance(each, Tensor) else each for each in counters]
 
     return finish
 

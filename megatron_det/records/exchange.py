@@ -61,6 +61,13 @@ class Exchange:
         return [everything[start : start + room] for start in range(0, len(everything), room)]
 
 
+class Alone(Exchange):
+    """This rank by itself."""
+
+    def __init__(self) -> None:
+        self._groups, self.rank, self.size, self.is_left = [], 0, 1, False
+
+
 def _spanning(groups: Any) -> list[Any]:
     """Groups that reach every rank when gathered over in turn."""
     if not dist.is_initialized():
@@ -104,13 +111,26 @@ class Lockstep:
 
     def share(self, place: str, message: Any = None) -> list[Any]:
         """Every rank's message. Raises on every rank if one has a fault or is somewhere else."""
+        return self.judge(self._exchange(self.report(place, message)))
+
+    def report(self, place: str, message: Any = None) -> list[Any]:
+        """What this rank sends."""
         fault = self._fault
         kind = next((kind.__name__ for kind in _MISTAKES if isinstance(fault, kind)), None)
-        mine: list[Any] = [place, message, fault and [kind, str(fault)]]
-        reports = self._exchange(mine)
+        return [place, message, fault and [kind, str(fault)]]
+
+    @staticmethod
+    def objections(reports: list[Any]) -> list[Any]:
+        """Empty if `judge` would pass them. Otherwise what it needs of them to raise."""
+        are_sound = all(place == reports[0][0] and not fault for place, _, fault in reports)
+        return [] if are_sound else [[place, None, fault] for place, _, fault in reports]
+
+    def judge(self, reports: list[Any]) -> list[Any]:
+        """The second half of `share`, on every rank's `report`."""
+        mine = self.report("")[2]
         # A mistake is the lowest rank's, so that all say the same. Any other fault keeps its traceback.
-        if fault and (not kind or next(each for *_, each in reports if each) == mine[2]):
-            raise fault
+        if self._fault and (not mine[0] or next((each for *_, each in reports if each), mine) == mine):
+            raise self._fault
         for rank, (_, _, theirs) in enumerate(reports):
             if theirs:
                 mistake = next((kind for kind in _MISTAKES if kind.__name__ == theirs[0]), None)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -14,6 +15,7 @@ import torch
 import xxhash
 
 from megatron_det.numerics.digest import MASK, Digests
+from megatron_det.numerics.transfers import read_later
 from megatron_det.records.metrics import DATA, FORWARD_DATA, INPUTS, OUTPUTS
 from megatron_det.records.steps import Line
 
@@ -30,6 +32,11 @@ class Microbatches:
     """
 
     def __init__(self) -> None:
+        self.are_bound_for_a_device = False
+        """Whether the training data gets a device's digest while it is still on the host, which takes no kernel."""
+        self._clear()
+
+    def _clear(self) -> None:
         self._sums: dict[str, list[Sum]] = {name: [] for name in INPUTS}
         self._passes: collections.Counter[str] = collections.Counter()
         self._means = {"step": _Means(), "evaluation": _Means()}
@@ -37,7 +44,8 @@ class Microbatches:
     def reading(self, iterators: Any, numbering: Numbering) -> Any:
         """What to give a training pass in place of its `data_iterator`, which may be a list of them."""
         self._passes[DATA] += 1
-        return _watched(iterators, self._passes[DATA], numbering, self._sums[DATA])
+        new = functools.partial(Sum, self._passes[DATA], numbering, self.are_bound_for_a_device)
+        return _watched(iterators, new, self._sums[DATA])
 
     def trained(self, reports: Sequence[Any]) -> None:
         """What the schedule returned, from one rank of each tensor-parallel group."""
@@ -52,7 +60,7 @@ class Microbatches:
         """
         read: list[Sum] = []
         turn = self._passes[OUTPUTS] + 1
-        reports = run(_watched(iterators, turn, numbering, read))
+        reports = run(_watched(iterators, functools.partial(Sum, turn, numbering), read))
         if reports and (has_no_loss or any(_size(leaf) > 2 for _, leaf in _leaves(reports))):
             self._passes[OUTPUTS], outputs = turn, Sum(turn, numbering)
             for report in reports:
@@ -65,10 +73,20 @@ class Microbatches:
 
     def take(self) -> dict[str, Any]:
         """This rank's contribution since the last call, for `of_the_step` and `of_evaluations`."""
-        found: dict[str, Any] = {name: sorted({s.value() for s in sums}) for name, sums in self._sums.items()}
-        found |= {name: means.as_json() for name, means in self._means.items()}
-        self.__init__()  # type: ignore[misc]
-        return {name: value for name, value in found.items() if value}
+        return self.take_later()()
+
+    def take_later(self) -> Callable[[], dict[str, Any]]:
+        """`take`, of which only the result waits for a device."""
+        sums = {name: [each.start() for each in found] for name, found in self._sums.items()}
+        means = self._means
+        self._clear()
+
+        def finish() -> dict[str, Any]:
+            found: dict[str, Any] = {name: sorted({read() for read in each}) for name, each in sums.items()}
+            found |= {name: each.as_json() for name, each in means.items()}
+            return {name: value for name, value in found.items() if value}
+
+        return finish
 
     @staticmethod
     def of_the_step(contributions: Sequence[Mapping[str, Any]]) -> Line:
@@ -84,11 +102,11 @@ class Microbatches:
         return {f"validation {name}": value for name, value in means.items()}
 
 
-def _watched(iterators: Any, turn: int, numbering: Numbering, sums: list["Sum"]) -> Any:
+def _watched(iterators: Any, new: Callable[[], "Sum"], sums: list["Sum"]) -> Any:
     def watch(iterator: Any) -> Any:
         if not any(hasattr(iterator, name) for name in _READS):
             return iterator
-        sums.append(Sum(turn, numbering))
+        sums.append(new())
         return _Iterator(iterator, sums[-1].add)
 
     return list(map(watch, iterators)) if isinstance(iterators, list) else watch(iterators)
@@ -124,9 +142,10 @@ class _Iterator:
 
 
 class Sum:
-    """Of the microbatches of one pass. A device's tensors are digested there, with no wait until `value`."""
+    """Of the microbatches of one pass. A device's tensors are digested there, and only `start`'s result waits."""
 
-    def __init__(self, turn: int, numbering: Numbering) -> None:
+    def __init__(self, turn: int, numbering: Numbering, as_on_a_device: bool = False) -> None:
+        self._as_on_a_device = as_on_a_device
         self._turn, self._places = turn, map(numbering, itertools.count())
         self._on_devices = Digests()
         self._microbatches: list[tuple[Any, list[int]]] = []
@@ -140,17 +159,22 @@ class Sum:
             hashed.update(f"{path} {leaf.dtype} {leaf.shape}".encode())
             if isinstance(leaf, np.ndarray):
                 hashed.update(leaf.tobytes())
-            elif leaf.is_cpu:
+            elif leaf.is_cpu and not self._as_on_a_device:
                 hashed.update(leaf.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
             else:
                 waiting.append(self._on_devices.add(leaf.detach()))
         self._microbatches.append((hashed, waiting))
 
-    def value(self) -> int:
-        digests = self._on_devices.collect()
-        for hashed, waiting in self._microbatches:
-            hashed.update(str([digests[index] for index in waiting]).encode())
-        return sum(hashed.intdigest() for hashed, _ in self._microbatches) & MASK
+    def start(self) -> Callable[[], int]:
+        read, microbatches = self._on_devices.start(), list(self._microbatches)
+
+        def finish() -> int:
+            digests = read()
+            for hashed, waiting in microbatches:
+                hashed.update(str([digests[index] for index in waiting]).encode())
+            return sum(hashed.intdigest() for hashed, _ in microbatches) & MASK
+
+        return finish
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -185,9 +209,12 @@ class _Means:
     """Of each number in the reports. A pair is a sum and its count. The sums are exact, and so have no order."""
 
     def __init__(self) -> None:
+        self._passes: list[tuple[list[str], Callable[[], list[list[Any]]]]] = []
         self._values: dict[str, list[Any]] = collections.defaultdict(list)
 
     def add(self, reports: Sequence[Any]) -> None:
+        """It takes them as they are now. A trainer may go on to reduce them in place."""
+        names, tensors = [], []
         for report in reports:
             if isinstance(report, Mapping) and report.keys() == {"keys", "values"}:  # miles' and slime's
                 count, *sums = report["values"]
@@ -195,12 +222,20 @@ class _Means:
             for path, leaf in _leaves(report):
                 if _size(leaf) in (1, 2):
                     name = re.sub(r"/\d+(?=/|$)", "", path)[1:]  # verl keeps each in a list
-                    self._values[name or "loss"].append(_copy(leaf))
+                    if isinstance(leaf, torch.Tensor):
+                        names.append(name or "loss")
+                        tensors.append(leaf)
+                    else:
+                        self._values[name or "loss"].append(np.array(leaf).reshape(-1).tolist())
+        self._passes.append((names, read_later(tensors)))
 
     def as_json(self) -> dict[str, Any]:
+        for names, read in self._passes:
+            for name, value in zip(names, read(), strict=True):
+                self._values[name].append(value)
         found = {}
         for name, values in self._values.items():
-            rows = [(*value.tolist(), 1)[:2] for value in values]
+            rows = [(*value, 1)[:2] for value in values]
             found[name] = [str(_exact_sum(column)) for column in zip(*rows, strict=True)]
         return found
 
@@ -212,11 +247,6 @@ class _Means:
             total, count = (_exact_sum([*map(_parse, column)]) for column in columns)
             means[name] = float(total / (count or 1))  # slime keeps the count to itself
         return means
-
-
-def _copy(leaf: Any) -> Any:
-    """A trainer may go on to reduce it in place."""
-    return (leaf.detach().clone() if isinstance(leaf, torch.Tensor) else np.array(leaf)).reshape(-1)
 
 
 def _exact_sum(values: Sequence[Any]) -> Fraction | float:

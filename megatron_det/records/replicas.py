@@ -12,9 +12,9 @@ from torch import nn
 from megatron_det.compat.megatron.optimizers import local_values
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError, ReplicaDriftError
-from megatron_det.model_state import aux_state, step_points
+from megatron_det.model_state import step_points
 from megatron_det.model_state.shards import Shard, replica_scope
-from megatron_det.records.aux_state import read_later
+from megatron_det.records.aux_state import step_counts
 from megatron_det.records.exchange import Exchange
 from megatron_det.records.state import digest_pieces, label, signature
 from megatron_det.text import name_ranks
@@ -118,8 +118,8 @@ class ReplicaCheck:
 
     def _digest(self, name: str) -> list[int]:
         family = self._families[name]
-        counts = read_later(aux_state.step_counters(family))
-        digests = digest_pieces([(shard, 0, shard.numel) for shard in family])
+        counts = step_counts(family)
+        digests = digest_pieces([(shard, 0, shard.numel) for shard in family])()
         return [digest + int(count or 0) for digest, count in zip(digests, counts(), strict=True)]
 
 

@@ -3,10 +3,13 @@
 import itertools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from megatron_det.errors import InputError
+from megatron_det.numerics.transfers import read_later
 from megatron_det.records.metrics import DIGESTS
 from megatron_det.records.run import Line
 
@@ -14,7 +17,16 @@ _RESERVED = ("step", *DIGESTS)
 
 
 def as_numbers(metrics: Mapping[str, Any] | None) -> Line:
-    return {name: _number(name, value) for name, value in (metrics or {}).items() if value is not None}
+    return numbers_later(metrics)()
+
+
+def numbers_later(metrics: Mapping[str, Any] | None) -> Callable[[], Line]:
+    """The metrics as they are now. Only the result waits for a device."""
+    given = {name: value for name, value in (metrics or {}).items() if value is not None}
+    tensors = {name: value for name, value in given.items() if type(value) is Tensor and value.numel() == 1}
+    line: Line = {name: _number(name, 0 if name in tensors else value) for name, value in given.items()}
+    names, read = list(tensors), read_later(list(tensors.values()))
+    return lambda: {**line, **{name: _number(name, x) for name, (x,) in zip(names, read(), strict=True)}}
 
 
 def merged(reports: Sequence[Line]) -> Line:

@@ -4,12 +4,12 @@ import functools
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron_det.model_state.parameters import Model
 from megatron_det.model_state.shards import Shard, owned_shards, replica_scope
-from megatron_det.numerics.digest import MASK, digest_all
+from megatron_det.numerics.digest import MASK, digest_later
 from megatron_det.numerics.runs import equal_part
 from megatron_det.records.exchange import Exchange
 
@@ -17,6 +17,8 @@ Piece = tuple[Shard, int, int]
 """A shard, and the range of its elements to read."""
 Known = Mapping[tuple[Shard, str], int]
 """The digests of shards' tensors, by role, that a trace has just taken."""
+Shares = tuple[dict[str, tuple[int, int]], int]
+"""By signature, the sum of this rank's share and the number of shares; and the sum of the undeclared shards."""
 
 
 class StateDigest:
@@ -34,19 +36,49 @@ class StateDigest:
         signed, self._undeclared = _families(self.shards)
         held = exchange(list(signed))
         self._assigned: list[Piece] = []
+        self._shares: dict[str, tuple[int, int]] = {}
         for name, family in signed.items():
             replicas = [rank for rank, names in enumerate(held) if name in names]
             share = equal_part(
                 [shard.numel for shard in family], replicas.index(exchange.rank), len(replicas)
             )
-            self._assigned += [(family[index], start, stop) for index, start, stop in share]
+            pieces = [(family[index], start, stop) for index, start, stop in share]
+            self._assigned += pieces
+            self._shares[name] = len(pieces), len(replicas)
+
+    def start(self, known: Known | None = None) -> Callable[[], Shares]:
+        """Enqueue the work on the device. The result is for `combine_shares`. Neither communicates."""
+        read = digest_pieces([*self._assigned, *self._undeclared], known)
+
+        def finish() -> Shares:
+            terms = iter(read())
+            sums = {
+                name: (sum(itertools.islice(terms, pieces)) & MASK, holders)
+                for name, (pieces, holders) in self._shares.items()
+            }
+            return sums, sum(terms) & MASK
+
+        return finish
 
     def local(self, known: Known | None = None) -> tuple[int, int]:
         """This rank's contribution, for `combine`. It does not communicate."""
-        assigned, undeclared = (
-            sum(digest_pieces(each, known)) & MASK for each in (self._assigned, self._undeclared)
-        )
-        return assigned, undeclared
+        sums, undeclared = self.start(known)()
+        return sum(total for total, _ in sums.values()) & MASK, undeclared
+
+    @classmethod
+    def combine_shares(cls, contributions: Sequence[Shares]) -> str | None:
+        """A rank whose model has just changed reads all that it holds. None if it left a share that no rank read."""
+        shares: dict[str, list[Sequence[int]]] = defaultdict(list)
+        for sums, _ in contributions:
+            for name, share in sums.items():
+                shares[name].append(share)
+        total = 0
+        for found in shares.values():
+            found = [share for share in found if share[1] == 1][:1] or found
+            if len(found) != found[0][1]:
+                return None
+            total += sum(value for value, _ in found)
+        return cls.combine([(total, 0), *((0, undeclared) for _, undeclared in contributions)])
 
     @staticmethod
     def combine(contributions: Sequence[Sequence[int]]) -> str:
@@ -70,7 +102,7 @@ class HeldState:
         self._pieces = [(shard, 0, shard.numel) for family in self._signed.values() for shard in family]
 
     def local(self, known: Known | None = None) -> tuple[dict[str, int], int]:
-        terms = iter(digest_pieces([*self._pieces, *self._undeclared], known))
+        terms = iter(digest_pieces([*self._pieces, *self._undeclared], known)())
         sums = {name: sum(itertools.islice(terms, len(each))) & MASK for name, each in self._signed.items()}
         return sums, sum(terms) & MASK
 
@@ -98,8 +130,8 @@ def _families(shards: list[Shard]) -> tuple[dict[str, list[Shard]], list[Piece]]
     return {signature(key, family): family for key, family in families.items()}, undeclared
 
 
-def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[int]:
-    """Each piece's term of the state digest, over its weights and optimizer state."""
+def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> Callable[[], list[int]]:
+    """Each piece's term of the state digest, over its weights and optimizer state. Only the result waits."""
     parts, terms, totals = [], [], [0] * len(pieces)
     for index, (shard, start, stop) in enumerate(pieces):
         name, is_whole = label(shard), stop - start == shard.numel
@@ -115,9 +147,14 @@ def digest_pieces(pieces: Sequence[Piece], known: Known | None = None) -> list[i
             else:  # state of another shape, such as a factored moment, goes with the first element
                 continue
             terms.append((index, key))
-    for (index, key), value in zip(terms, digest_all(parts), strict=True):
-        totals[index] = (totals[index] + key * value) & MASK
-    return totals
+    digests = digest_later(parts)
+
+    def finish() -> list[int]:
+        for (index, key), value in zip(terms, digests(), strict=True):
+            totals[index] = (totals[index] + key * value) & MASK
+        return totals
+
+    return finish
 
 
 def label(shard: Shard) -> str:

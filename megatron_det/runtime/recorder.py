@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import InputError
 from megatron_det.model_state.parameters import Model, chunks_of
-from megatron_det.model_state.shards import owned_shards
+from megatron_det.model_state.shards import Shard, owned_shards
 from megatron_det.records import fingerprint
 from megatron_det.records.arguments import storable
 from megatron_det.records.aux_state import AuxDigest
@@ -102,6 +102,7 @@ class Recorder:
         self._final: FinalState | None = None
         self._mailbox: Mailbox | None = None
         self._microbatches = Microbatches()
+        self._has_changed = False  # at the last step, whose line was written later
 
     def __enter__(self) -> Self:
         guard.install_if_requested()
@@ -152,6 +153,7 @@ class Recorder:
 
         Every rank calls it, after `step` if that is recorded. "lm loss" is kept as "validation lm loss".
         """
+        self._catch_up()
         named = {f"{name} {metric}": value for metric, value in metrics.items()}
         if not self._is_open or step != self._last_step:
             return self._new_line(step, named, trained=False)
@@ -176,23 +178,17 @@ class Recorder:
     def _new_line(self, step: int, metrics: Mapping[str, Any] | None, *, trained: bool) -> Line:
         if not self._is_open:
             raise RuntimeError("Call Recorder.step inside `with Recorder(...) as recorder:`.")
-        ranks, values, digests, changed, seen = self._ranks, {}, None, False, {}
+        self._catch_up()
+        ranks, values, digests, seen = self._ranks, {}, None, {}
         with ranks.keeping_faults():
-            step = operator.index(step)
-            if self._last_step is not None and step <= self._last_step:
-                raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
-            self._claim.check_settings()
-            changed = self._changes.happened()
-            known = self._tracing.end_step(step, self._changes.optimizer, trained=trained, changed=changed)
-            digests = None if changed else self._digests(step, known, trained)
+            changed, known = self._end_the_step(step := operator.index(step), trained)
+            digests = None if changed or self._has_changed else self._digests(step, known, trained)
             values, seen = as_numbers(metrics), self._microbatches.take() if trained else {}
-            if self._final and trained:
-                self._final.after_a_step()
-                self._has_trained = True
+            if trained:
+                self._note_the_training()
         shared = ranks.share(place := f"step {step}", (values, digests, seen))
         own, reports, passes = zip(*shared, strict=True)
-        self._add_to_the_line(Microbatches.of_evaluations(passes))
-        line = Microbatches.of_the_step(passes) | merged(own)
+        line = self._begin_the_line(own, passes)
         if None in reports:
             self._follow(place)
             with ranks.keeping_faults():
@@ -209,6 +205,29 @@ class Recorder:
         if self._replicas and None not in replicas:
             self._replicas.judge(step, replicas)
         return line
+
+    def _catch_up(self) -> None:
+        """Wait until the last step's line is written. `step` has done so, and `LateRecorder.step_later` has not."""
+
+    def _end_the_step(self, step: int, trained: bool) -> tuple[bool, Known | None]:
+        """Whether the model or the optimizer has changed, and the digests that a trace has taken."""
+        if self._last_step is not None and step <= self._last_step:
+            raise InputError(f"step {step} follows step {self._last_step}. Number the steps upwards.")
+        self._claim.check_settings()
+        changed = self._changes.happened()
+        return changed, self._tracing.end_step(
+            step, self._changes.optimizer, trained=trained, changed=changed
+        )
+
+    def _note_the_training(self) -> None:
+        if self._final:
+            self._final.after_a_step()
+            self._has_trained = True
+
+    def _begin_the_line(self, metrics: Sequence[Line], passes: Sequence[Mapping[str, Any]]) -> Line:
+        """From each rank's. The evaluations among the `passes` belong to the line before."""
+        self._add_to_the_line(Microbatches.of_evaluations(passes))
+        return Microbatches.of_the_step(passes) | merged(metrics)
 
     def _digests(self, step: int, known: Known | None, trained: bool) -> tuple[Any, Any, Any]:
         """This rank's contributions to `state`, `aux-state` and the replica check. None for what is not due."""
@@ -229,22 +248,27 @@ class Recorder:
 
     def _follow(self, place: str) -> None:
         """Find out what the model and the optimizer are made of, and which rank reads what. All ranks call it."""
+        self._has_changed = False
         with self._ranks.keeping_faults():
-            optimizer = self._changes.optimizer
-            shards = owned_shards(self._model, optimizer)
-            self._changes.accept()
-            self._aux = AuxDigest(self._model, optimizer, shards, self._grad_scaler)
-            self._tracing.follow(optimizer, shards)
-            if self._final:
-                self._final.follow(shards, HeldState(shards), self._aux)
-            self._claim.check_everything(optimizer)
+            shards = self._follow_alone()
         check_ranks_claim_the_same(self._ranks.share(place, self._claim.guarantee.label))
-        self._state = StateDigest(self._model, optimizer, self._exchange, shards)
+        self._state = StateDigest(self._model, self._changes.optimizer, self._exchange, shards)
         if self._replica_interval:
             self._replica_patches.undo()
             self._replicas = ReplicaCheck(
                 chunks_of(self._model), shards, self._exchange, self._replica_patches
             )
+
+    def _follow_alone(self) -> list[Shard]:
+        optimizer = self._changes.optimizer
+        shards = owned_shards(self._model, optimizer)
+        self._changes.accept()
+        self._aux = AuxDigest(self._model, optimizer, shards, self._grad_scaler)
+        self._tracing.follow(optimizer, shards)
+        if self._final:
+            self._final.follow(shards, HeldState(shards), self._aux)
+        self._claim.check_everything(optimizer)
+        return shards
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         self._is_open = False
@@ -255,11 +279,12 @@ class Recorder:
             self._abandon(kind)
             return
         ending: tuple[Any, Any] = None, {}
-        with self._ranks.keeping_faults():
-            final = self._final.local() if self._final and self._has_trained else None
-            ending = final, self._microbatches.take()
-        self._release()
         try:
+            self._catch_up()
+            with self._ranks.keeping_faults():
+                final = self._final.local() if self._final and self._has_trained else None
+                ending = final, self._microbatches.take()
+            self._release()
             endings = self._ranks.share("the end", ending)
             if self._mailbox and not self._exchange.is_open:
                 endings = self._mailbox.gather(ending)

@@ -105,13 +105,16 @@ class Replay:
         if self._last > step:
             _say(f"Steps {step + 1} to {self._last} will be checked against {folder}.")
 
+    def checks(self, step: int) -> bool:
+        return step <= self._last
+
     def step(self, step: int, line: Line, state: State) -> None:
         """`line` is that of the launch's own record, or empty."""
         now, before = time.monotonic(), self._clock
         self._clock = now
         if before:
             self._seconds = min(self._seconds or now - before, now - before)
-        if step > self._last:
+        if not self.checks(step):
             return
         recorded = on_rank_zero(lambda: self._steps.get(step, {}), f"cannot read {self._folder}")
         if STATE in recorded and STATE not in line:

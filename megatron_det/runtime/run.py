@@ -15,6 +15,7 @@ from megatron_det.checkpoints import metadata_file, sharded
 from megatron_det.checkpoints.claims import Claims
 from megatron_det.checkpoints.continuity import Continuity, State
 from megatron_det.collectives import is_fixed_order
+from megatron_det.compat import stack
 from megatron_det.compat.megatron import adam_state, trackers
 from megatron_det.compat.patches import Patches
 from megatron_det.errors import DeterminismError, InputError
@@ -50,6 +51,8 @@ class Run:
         self._flags, self.settings = flags, RunSettings.of(flags)
         self.program = program
         self.seen = Microbatches()
+        self.may_end_unannounced = False
+        """Whether the process may be killed, with no fault, as soon as a step returns."""
         self.probing, self.spot_checking = Probing(), SpotChecking()
         self._configured: Configured | None = None
         self._exits = contextlib.ExitStack()
@@ -279,7 +282,9 @@ class Run:
         """After the trainer has logged the step. The auxiliary losses are those that the last rank logged."""
         if self.recording is not None:
             is_last = dist.get_rank() == dist.get_world_size() - 1
-            line = self.recording.step(step, {**metrics, **(self._auxiliary if is_last else {})})
+            is_needed = self.may_end_unannounced or bool(self._replay and self._replay.checks(step))
+            metrics_here = {**metrics, **(self._auxiliary if is_last else {})}
+            line = self.recording.step(step, metrics_here, wait=is_needed or not stack.gpu_in_use())
             if self._replay:
                 self._replay.step(step, line, self._state)
         self._auxiliary.clear()
@@ -322,6 +327,8 @@ class Run:
 
         `where` may have `save`, for a folder other than the job's, and `non_persistent`.
         """
+        if self.recording:
+            self.recording.catch_up()
         job = self.current_job()
         job, sealed = job.changed({"save": where.get("save") or job.save}), []
         noted = self.spot_checking.before_saving()

@@ -50,15 +50,17 @@ class Recording(contextlib.ExitStack):
     """
 
     def __init__(self, settings: RunSettings, model: Any, optimizer: Any, seen: Any, **options: Any) -> None:
-        from megatron_det.runtime.recorder import Recorder
+        from megatron_det.runtime.late_recorder import LateRecorder
 
         super().__init__()
         self._audit = contextlib.ExitStack()
-        self.recorder: Recorder | None = None
+        self.recorder: LateRecorder | None = None
         with contextlib.ExitStack() as exits:
             if settings.run_dir or settings.check_replicas:
                 options |= settings.recorder_options
-                self.recorder = exits.enter_context(Recorder(settings.run_dir, model, optimizer, **options))
+                self.recorder = exits.enter_context(
+                    LateRecorder(settings.run_dir, model, optimizer, **options)
+                )
                 self.recorder._microbatches = seen
             if settings.audit_kernels:
                 from megatron_det.runtime.audit import audited
@@ -71,10 +73,17 @@ class Recording(contextlib.ExitStack):
         if self.recorder:
             self.callback(setattr, self.recorder._exchange, "is_left", True)
 
-    def step(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the step's line, if there is one."""
+    def step(self, step: int, metrics: Mapping[str, Any], *, wait: bool = True) -> dict[str, Any]:
+        """Returns the step's line, if there is one and it is waited for."""
         self._audit.close()
-        return self.recorder.step(step, metrics) if self.recorder else {}
+        if self.recorder and not wait:
+            self.recorder.step_later(step, metrics)
+        return self.recorder.step(step, metrics) if self.recorder and wait else {}
+
+    def catch_up(self) -> None:
+        """Wait until every step is in the record."""
+        if self.recorder:
+            self.recorder._catch_up()
 
     def evaluation(self, step: int, metrics: Mapping[str, Any], name: str = "validation") -> None:
         if self.recorder:

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from megatron_det.checkpoints import data_identity
-from megatron_det.compat import stack
 from megatron_det.errors import InputError
 from megatron_det.files import read_text
 
@@ -138,7 +137,7 @@ class Samples:
         return self._epochs[number]
 
     def microbatches(self, first_sample: int, numbers: Sequence[int]) -> Iterator[dict[str, torch.Tensor]]:
-        """The given microbatches of the global batch that starts at `first_sample`, on this rank's device."""
+        """The given microbatches of the global batch that starts at `first_sample`, on the host."""
         size = self._args.micro_batch_size
         for number in numbers:
             start = first_sample + number * size
@@ -150,4 +149,4 @@ class Samples:
                 raise InputError(
                     f"The data holds token {top}, and --vocab-size is {self.vocab_size}. Raise it."
                 )
-            yield {name: tensor.to(stack.device(), non_blocking=True) for name, tensor in batch.items()}
+            yield batch

@@ -41,6 +41,7 @@ class Trainer:
         self.config = model.transformer_config(args)
         setup.enable_mode(settings, args, self.config)
         self.samples = data.Samples(args)
+        run.seen.are_bound_for_a_device = stack.gpu_in_use()
 
         layout = arguments.layout_of(args, args.world_size)
         shares_a_gpu = stack.gpu_in_use() and dist.get_backend() == "gloo"
@@ -146,7 +147,7 @@ class Trainer:
 
 
 def _forward_step(batches: Iterator[dict[str, torch.Tensor]], chunk: Any) -> tuple[torch.Tensor, Any]:
-    batch = next(batches)
+    batch = {name: tensor.to(stack.device(), non_blocking=True) for name, tensor in next(batches).items()}
     output = chunk(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
     return output, functools.partial(_loss, batch["loss_mask"])
 
