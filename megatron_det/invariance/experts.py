@@ -86,27 +86,24 @@ class _EachSource(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, calls: Any, rows: Any, between: Any, grad: bool, *tensors: Tensor) -> Tensor:
-        inputs = [[tensor[each].requires_grad_(grad) for tensor in tensors[:2]] for each in rows]
+        inputs = [[tensor.index_select(0, each).requires_grad_(grad) for tensor in tensors[:2]] for each in rows]
         with torch.set_grad_enabled(grad):
             outputs = [
                 call(*(tensor.clone() for tensor in each)) for call, each in zip(calls, inputs, strict=True)
             ]
-        ctx.state = rows, between, inputs, outputs
-        return _in_place(rows, outputs)
+        places = torch.cat(rows).argsort()
+        ctx.state = rows, places, between, inputs, outputs
+        return torch.cat(outputs).index_select(0, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, between, inputs, outputs = vars(ctx).pop("state")
+        rows, places, between, inputs, outputs = vars(ctx).pop("state")
         for index, output in enumerate(outputs):
             if index:  # The last one's go with the microbatch, and DDP may already be reducing them.
                 between()
-            torch.autograd.backward(output, gradient[rows[index]])
+            torch.autograd.backward(output, gradient.index_select(0, rows[index]))
         gradients = [
-            _in_place(rows, [torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
+            torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
             for parts in zip(*inputs, strict=True)
         ]
-        return None, None, None, None, *gradients, None
-
-
-def _in_place(rows: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]
+        return None, None, None, None, *(each.index_select(0, places) for each in gradients), None

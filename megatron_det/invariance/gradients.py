@@ -143,14 +143,12 @@ class Gradients:
         """Put what these have accumulated onto the grid."""
         for parameter in parameters:
             if parameter.requires_grad:
-                self._add(parameter, parameter.main_grad)
-                parameter.main_grad.zero_()
+                fixed_point.move(self._totals[parameter], parameter.main_grad, self._grid.exponent, self._peak)
 
     def _move_the_twins(self, parameters: Iterable[Any]) -> None:
         for parameter in parameters:
             for other in twins.other_gradients(parameter):
-                self._add(parameter, other)
-                other.zero_()
+                fixed_point.move(self._totals[parameter], other, self._grid.exponent, self._peak)
 
     def between_schedules(self) -> None:
         for tied in self._tied:
@@ -166,8 +164,7 @@ class Gradients:
     def _move(self, group: Any) -> None:
         for bucket in self._buckets[group]:
             if bucket.integers is not None:
-                fixed_point.accumulate(bucket.integers, bucket.floats, self._grid.exponent, self._peak)
-                bucket.floats.zero_()
+                fixed_point.move(bucket.integers, bucket.floats, self._grid.exponent, self._peak)
                 self._move_the_twins(bucket.totals)
 
     def _complete(self, group: Any) -> None:

@@ -54,6 +54,26 @@ VECTORISED static int32_t add_rounded(double *sums, const float *values, float s
     return peak;
 }
 
+VECTORISED static int32_t largest_bits(const float *values, int32_t peak, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        peak = Py_MAX(peak, bits & INT32_MAX);
+    }
+    return peak;
+}
+
+/* Adding `shift`, 1.5 * 2**52 grid steps, rounds to the grid and leaves the integer in the low bits. */
+VECTORISED static void add_shifted(uint64_t *total, const float *values, double shift, int64_t count) {
+    uint64_t zero, bits;
+    memcpy(&zero, &shift, sizeof zero);
+    for (int64_t i = 0; i < count; i++) {
+        double shifted = (double)values[i] + shift;
+        memcpy(&bits, &shifted, sizeof bits);
+        total[i] += bits - zero;
+    }
+}
+
 /* digest(int32 words, the first one's position, int64 row keys, int32 low and then high halves of the column keys) */
 static PyObject *digest(PyObject *module, PyObject *args) {
     Py_buffer words, row_keys, halves;
@@ -123,8 +143,34 @@ static PyObject *sum_rows(PyObject *module, PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_BuildValue("Li", (long long)done, peak);
 }
 
+/* move(int64 total, float32 values, shift, limit) adds the values to the total and zeroes them. It stops before a block
+ * whose peak reaches `limit`, and returns how many elements it moved, and the peak of all that it read. */
+static PyObject *move(PyObject *module, PyObject *args) {
+    Py_buffer total, values;
+    double shift;
+    int32_t limit, peak = 0;
+    if (!PyArg_ParseTuple(args, "w*w*di", &total, &values, &shift, &limit)) return NULL;
+    int64_t length = values.len / 4, done = 0;
+    int fits = total.len == 8 * length;
+    Py_BEGIN_ALLOW_THREADS
+    while (fits && done < length) {
+        int64_t width = Py_MIN(BLOCK, length - done);
+        float *block = (float *)values.buf + done;
+        if ((peak = largest_bits(block, peak, width)) >= limit) break;
+        add_shifted((uint64_t *)total.buf + done, block, shift, width);
+        memset(block, 0, 4 * width);
+        done += width;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&total);
+    PyBuffer_Release(&values);
+    return fits ? Py_BuildValue("Li", (long long)done, peak)
+                : PyErr_Format(PyExc_ValueError, "The values and the total differ in length.");
+}
+
 static PyMethodDef functions[] = {
-    {"digest", digest, METH_VARARGS}, {"sum_squares", sum_squares, METH_VARARGS}, {"sum_rows", sum_rows, METH_VARARGS}, {NULL}};
+    {"digest", digest, METH_VARARGS}, {"sum_squares", sum_squares, METH_VARARGS},
+    {"sum_rows", sum_rows, METH_VARARGS}, {"move", move, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_host_loops", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host_loops(void) { return PyModuleDef_Init(&definition); }

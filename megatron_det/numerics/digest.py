@@ -9,6 +9,7 @@ each word and tables that stay in cache.
 """
 
 import collections
+import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,11 @@ COLUMNS = 4096
 _WORD = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
 _SCRATCH_ROWS = 1024  # 32 MiB of int64 in the torch kernel
 _SLOTS = 1024
+_HOST_WORD = {size: np.dtype(f"i{word.itemsize}") for size, word in _WORD.items()}
+_view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100  # PyBUF_READ
 
 Kernel = Callable[[torch.Tensor, int, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
 
@@ -108,10 +114,13 @@ class Digests:
     def add(self, tensor: torch.Tensor, offset: int = 0) -> int:
         """Start on `tensor`, and return the index of its digest in the result of `collect`."""
         index = len(self._values)
+        if tensor.is_cpu:
+            self._values.append(_on_host(host_words(tensor), offset * max(tensor.itemsize // 4, 1)))
+            return index
+        self._values.append(0)
         words, first = as_words(tensor, offset)
         device = words.device
-        self._values.append(_on_host(as_array(words), first) if words.is_cpu else 0)
-        if not words.is_cpu and words.numel():
+        if words.numel():
             blocks = self._blocks.setdefault(torch.accelerator.current_stream(device), [])
             if not blocks or len(blocks[-1][1]) == _SLOTS:
                 blocks.append((torch.zeros(_SLOTS, dtype=torch.int64, device=device), []))
@@ -144,9 +153,17 @@ class Digests:
         return finish
 
 
-def as_array(words: torch.Tensor) -> np.ndarray:
-    """`Tensor.numpy` would stop the storage from being resized for good, and FSDP frees parameters that way."""
-    return np.from_dlpack(words)
+def host_words(tensor: torch.Tensor) -> np.ndarray:
+    """`as_words` of a tensor on the host, which must outlive the result. A trace makes thousands of these calls a step.
+
+    `Tensor.numpy` would stop the storage from being resized for good, and FSDP frees parameters that way.
+    """
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if is_plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+        if address and address + size <= storage.data_ptr() + storage.nbytes():
+            return np.frombuffer(_view_of_memory(address, size, _READ_ONLY), _HOST_WORD[tensor.itemsize])
+    return np.from_dlpack(as_words(tensor)[0])
 
 
 def as_words(tensor: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, int]:

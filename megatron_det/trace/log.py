@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_det.compat.stack import gpu_in_use
 from megatron_det.compat.torch.module_calls import plain
 from megatron_det.errors import InputError
-from megatron_det.numerics.digest import Digests, as_array, as_words
+from megatron_det.numerics.digest import Digests, host_words
 from megatron_det.trace.format import EVENT, Label, Vocabulary
 
 NO_DIGEST = -1
@@ -45,7 +45,7 @@ class EventLog(Vocabulary):
         if values is None:
             return NO_DIGEST
         if offset is None and self._hash and values.is_cpu:
-            return self.known(self._hash(as_array(as_words(values)[0])))
+            return self.known(self._hash(host_words(values)))
         with self.lock:
             return self._digests.add(values, offset or 0)
 

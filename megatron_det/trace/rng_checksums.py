@@ -1,5 +1,6 @@
 """A short checksum of each RNG's state, cheap enough to take at every module. It never waits for a device."""
 
+import ctypes
 import random
 import zlib
 from typing import Any
@@ -11,6 +12,7 @@ from megatron_det.compat.megatron import random_state
 
 # The seed, the position and the first words of a Mersenne Twister; all of a GPU's Philox state.
 _HEAD = 64
+_TWISTER_WORDS = 624
 
 
 class RngChecksums:
@@ -24,8 +26,7 @@ class RngChecksums:
         if torch.cuda.is_available() and torch.cuda.is_initialized():
             device = _checksum(torch.cuda.default_generators[torch.cuda.current_device()])
         words: Any = random.getstate()[1]
-        legacy: Any = numpy.random.get_state(legacy=False)["state"]
-        host = hash((words[1], words[-1], legacy.get("pos", 0), int(legacy.get("key", (0, 0))[1]))) & 0xFFFF
+        host = hash((words[1], words[-1], *_of_numpy())) & 0xFFFF
         return _checksum(torch.default_generator) | device << 16 | self._tracker() << 32 | host << 48
 
     def _tracker(self) -> int:
@@ -37,6 +38,16 @@ class RngChecksums:
                 known = self._tracked[name] = state, _checksum(state)
             total += known[1]
         return total & 0xFFFF
+
+
+def _of_numpy() -> tuple[int, int]:
+    """The position and the second word of the global generator. `get_state` copies a twister's words one by one."""
+    generator = numpy.random.get_bit_generator()
+    if type(generator) is numpy.random.MT19937:  # its words, and then its position
+        words = (ctypes.c_uint32 * (_TWISTER_WORDS + 1)).from_address(generator.ctypes.state_address)
+        return words[_TWISTER_WORDS], words[1]
+    state: Any = generator.state["state"]
+    return state.get("pos", 0), int(state.get("key", (0, 0))[1])
 
 
 def _checksum(state: Any) -> int:

@@ -201,3 +201,13 @@ def test_many_tensors_at_once_get_the_digests_that_each_has_alone(device):
     assert (
         digest_all([(tensor.to(device), at) for tensor, at in _assorted()]) == alone and len(set(alone)) == 21
     )
+
+
+def test_freed_storage_is_never_read_and_a_digest_leaves_storage_free_to_go():
+    tensor = torch.ones(COLUMNS * 2)
+    part = tensor[5:]
+    assert digest(part) == digest(torch.ones(COLUMNS * 2 - 5))
+    for size in (64, 0):
+        tensor.untyped_storage().resize_(size)
+        with pytest.raises(RuntimeError):
+            digest(part)

@@ -94,3 +94,25 @@ def test_a_term_that_is_not_finite_reaches_the_peak(value):
 def test_rows_of_another_length_are_refused():
     with pytest.raises(ValueError, match="differ in length"):
         fixed_point.sum_rows([torch.ones(4), torch.ones(3)], torch.empty(4), 0)
+
+
+def _moved(values):
+    total, peak = torch.arange(values.numel()), torch.zeros((), dtype=torch.int32)
+    fixed_point.move(total, values := values.clone(), 48, peak)
+    assert not values.view(torch.int32).any()
+    return total.tolist(), peak.view(torch.float32).item()
+
+
+@pytest.mark.parametrize("large", [[], [0], [255, 256], [999]])
+def test_moving_to_the_grid_rounds_to_even_and_zeroes_also_around_large_terms(large):
+    assert host_loops().move
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0)) * 2.0**-30
+    values[300:306] = torch.tensor([0.5, 1.5, -2.5, -0.0, 2**51 - 2**27, 2**27 - 2**51]) * 2.0**-48
+    values[large] = -(2.0**10)
+    expected = [index + round(Fraction(value) * 2**48) for index, value in enumerate(values.tolist())]
+    assert with_and_without(_moved, values.view(10, 100)) == ((expected, values.abs().max()),) * 2
+
+
+def test_a_total_of_another_length_is_refused():
+    with pytest.raises(ValueError, match="differ in length"):
+        host_loops().move(np.zeros(3, np.int64), np.zeros(4, np.float32), 1.0, 1)
