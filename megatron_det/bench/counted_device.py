@@ -31,6 +31,7 @@ from megatron_det.numerics import digest
 _ASK_FOR_A_GPU = "megatron_det.runtime.run", "megatron_det.trainer.trainer"
 _ASK_OF_TENSORS = "megatron_det.records.", "megatron_det.numerics.digest", "megatron_det.numerics.transfers"
 _KERNELS = "megatron_det.numerics.digest_triton"
+_HOST = torch.device("cpu")  # the `device` of a tensor on the host, which its identity tells from the others
 _FACTORIES = {"tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint"}
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -125,6 +126,10 @@ class CountedDevice(Patches):
         return tensor
 
 
+def _is_the_host(place: object) -> bool:
+    return place is _HOST or (isinstance(place, str) and place == "cpu")
+
+
 class _Calls(TorchFunctionMode):
     """What torch's dispatcher does not see on a CPU: where a tensor is made, and its moves."""
 
@@ -135,20 +140,22 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         device, name, options = self._device, getattr(function, "__name__", ""), kwargs or {}
         if name in _FACTORIES and not (args and isinstance(args[0], Tensor)):
-            if options.get("device") in (None, "cpu"):
+            if _is_the_host(options.get("device") or "cpu"):
                 with device.copying():
                     return device.to_the_host(function(*args, **options))
             if name.endswith("tensor"):
                 device.counts.kernels += 1
                 device.wait()
         result = function(*args, **options)
+        if name == "__get__" and isinstance(result, torch.device) and not device.has(args[0]):
+            return _HOST
         if name in ("tolist", "numpy") and device.has(args[0]):
             device.wait()
         elif name in ("to", "cpu"):
             places = [
                 each for each in (*args[1:], options.get("device")) if isinstance(each, str | torch.device)
             ]
-            to_the_host = name == "cpu" or places == ["cpu"]
+            to_the_host = name == "cpu" or any(map(_is_the_host, places))
             if (places or to_the_host) and to_the_host == device.has(args[0]):
                 return device.moved(
                     result, to_the_host=to_the_host, non_blocking=options.get("non_blocking", False)

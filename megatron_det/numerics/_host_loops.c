@@ -14,13 +14,14 @@
 #define BLOCK 256    /* short, so that all rows stream from memory together */
 
 #ifdef __x86_64__
+#include <immintrin.h>
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORISED
 #endif
 
 /* A column key is low + 2**32 * high. Of the product with `high`, only 32 bits count. */
-VECTORISED static uint64_t digest_row(const int32_t *words, const int32_t *low, const uint32_t *high, int64_t count) {
+static uint64_t digest_words(const int32_t *words, const int32_t *low, const uint32_t *high, int64_t count) {
     uint64_t wide = 0;
     uint32_t narrow = 0;
     for (int64_t i = 0; i < count; i++) {
@@ -28,6 +29,34 @@ VECTORISED static uint64_t digest_row(const int32_t *words, const int32_t *low, 
         narrow += (uint32_t)words[i] * high[i];
     }
     return wide + ((uint64_t)narrow << 32);
+}
+
+#ifdef __x86_64__
+/* Compilers widen the words before they multiply, and then fall behind the memory. `count` is a multiple of 8. */
+__attribute__((target("avx2"))) static uint64_t digest_eights(const int32_t *words, const int32_t *low,
+                                                              const uint32_t *high, int64_t count) {
+    __m256i wide = _mm256_setzero_si256(), narrow = wide;
+    for (int64_t i = 0; i < count; i += 8) {
+        __builtin_prefetch((const void *)((uintptr_t)(words + i) + 2048));
+        __m256i x = _mm256_loadu_si256((const void *)(words + i)), key = _mm256_loadu_si256((const void *)(low + i));
+        __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64(x, 32), _mm256_srli_epi64(key, 32));
+        wide = _mm256_add_epi64(wide, _mm256_add_epi64(_mm256_mul_epi32(x, key), odd));
+        narrow = _mm256_add_epi32(narrow, _mm256_mullo_epi32(x, _mm256_loadu_si256((const void *)(high + i))));
+    }
+    narrow = _mm256_add_epi32(narrow, _mm256_srli_epi64(narrow, 32));
+    uint64_t lanes[4];
+    _mm256_storeu_si256((void *)lanes, _mm256_add_epi64(wide, _mm256_slli_epi64(narrow, 32)));
+    return lanes[0] + lanes[1] + lanes[2] + lanes[3];
+}
+#endif
+
+static uint64_t digest_row(const int32_t *words, const int32_t *low, const uint32_t *high, int64_t count) {
+    uint64_t total = 0;
+    int64_t done = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) total = digest_eights(words, low, high, done = count - count % 8);
+#endif
+    return total + digest_words(words + done, low + done, high + done, count - done);
 }
 
 /* Adding 2**52 in float64 rounds a square to an integer, which is then the low bits. */

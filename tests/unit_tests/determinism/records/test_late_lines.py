@@ -253,7 +253,7 @@ def _each_kind():
                 lambda: here.to(stack.device()),
                 lambda: here.pin_memory().to(stack.device(), non_blocking=True),
                 lambda: (there + 1).view(-1),
-                lambda: (here + 1).tolist(),
+                lambda: (here + torch.ones(3, device=here.device)).tolist(),
             )
         ]
 
