@@ -16,7 +16,7 @@ from megatron_det.runtime.flags import add_nproc
 from megatron_det.runtime.settings import RunSettings
 
 MOST_KERNELS = 20
-_LAYERS = 1, 4
+_LAYERS = 4, 1  # Megatron sizes its tracker of auxiliary losses by the process's first model
 _SMALL = "--hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1 --bf16"
 _RECIPES = {"dense": _SMALL, "moe": f"{_SMALL} --moe-ffn-hidden-size 16"}
 
@@ -55,7 +55,7 @@ def _report(models: dict[tuple[str, int], argparse.Namespace], as_json: bool) ->
     from megatron_det.bench.record import measure
 
     dist.init_process_group("gloo")
-    results = {name: measure(model) for name, model in models.items()}
+    results = dict(sorted((name, measure(model)) for name, model in models.items()))
     holds = all(
         each.added.host_waits <= 0 and each.added.kernels <= MOST_KERNELS for each in results.values()
     )

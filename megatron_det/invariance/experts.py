@@ -86,7 +86,9 @@ class _EachSource(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, calls: Any, rows: Any, between: Any, grad: bool, *tensors: Tensor) -> Tensor:
-        inputs = [[tensor.index_select(0, each).requires_grad_(grad) for tensor in tensors[:2]] for each in rows]
+        inputs = [
+            [tensor.index_select(0, each).requires_grad_(grad) for tensor in tensors[:2]] for each in rows
+        ]
         with torch.set_grad_enabled(grad):
             outputs = [
                 call(*(tensor.clone() for tensor in each)) for call, each in zip(calls, inputs, strict=True)

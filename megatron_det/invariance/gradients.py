@@ -143,7 +143,9 @@ class Gradients:
         """Put what these have accumulated onto the grid."""
         for parameter in parameters:
             if parameter.requires_grad:
-                fixed_point.move(self._totals[parameter], parameter.main_grad, self._grid.exponent, self._peak)
+                fixed_point.move(
+                    self._totals[parameter], parameter.main_grad, self._grid.exponent, self._peak
+                )
 
     def _move_the_twins(self, parameters: Iterable[Any]) -> None:
         for parameter in parameters:

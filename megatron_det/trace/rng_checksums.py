@@ -42,7 +42,7 @@ class RngChecksums:
 
 def _of_numpy() -> tuple[int, int]:
     """The position and the second word of the global generator. `get_state` copies a twister's words one by one."""
-    generator = numpy.random.get_bit_generator()
+    generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is numpy.random.MT19937:  # its words, and then its position
         words = (ctypes.c_uint32 * (_TWISTER_WORDS + 1)).from_address(generator.ctypes.state_address)
         return words[_TWISTER_WORDS], words[1]
