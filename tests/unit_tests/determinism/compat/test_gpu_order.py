@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from megatron_det.compat.torch import compiled, cublas
 from megatron_det.cpu import startup
 from megatron_det.determinism import enable_deterministic_mode, save_mode
 from megatron_det.invariance.hooks.threads import Threads
+from megatron_det.invariance.randomness import Streams
 from megatron_det.rules.environment import numerics_environment
 from megatron_det.testing import run_on_ranks
 
@@ -165,3 +167,22 @@ def _what_c_sees_of_the_workspace(version, chips, given, has_started):
 def test_torch_parses_no_workspace_that_it_would_choose_anyway(version, chips, given, has_started, is_hidden):
     (seen,) = run_on_ranks(_what_c_sees_of_the_workspace, 1, version, chips, given, has_started)
     assert seen == (None if is_hidden else given.encode(), given, given.encode())
+
+
+def _seeds_inside_a_fork():
+    """Of a tracker for CUDA graphs, on a GPU: the device's default generator is then the tracker's own."""
+    from megatron.core import tensor_parallel
+
+    forked, streams = torch.Generator(), Streams(7, lambda: (1, 0))
+    states = {"model-parallel-rng": forked}
+    tracker = types.SimpleNamespace(get_states=lambda: states, set_states=states.update)
+    tensor_parallel.get_cuda_rng_tracker = lambda: tracker
+    stack.gpu_in_use, torch.cuda.manual_seed = lambda: True, forked.manual_seed
+    streams.seed(1, 2, 3, split=True)
+    return forked.initial_seed(), torch.default_generator.initial_seed()
+
+
+@pytest.mark.only_in("newest")
+def test_dropout_under_sequence_parallelism_gets_the_default_seed_from_any_tracker():
+    ((drawn_with, default),) = run_on_ranks(_seeds_inside_a_fork, 1)
+    assert drawn_with == default
