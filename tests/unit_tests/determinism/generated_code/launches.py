@@ -40,5 +40,6 @@ def launch_all(count, offset):
         digest_triton.digest_many_with_triton(new(word, 0), np.array([[0, 0, count]]), keys, keys)
     for dtype in (F32, BF16, F16):
         fixed_point_triton.accumulate_with_triton(new(I64, count), new(dtype, count), 30, peak)
-        fixed_point_triton.sum_rows_with_triton(new(dtype, 3, count), new(F32, count), 30, peak)
+        for result in (F32, I64):
+            fixed_point_triton.sum_rows_with_triton(new(dtype, 3, count), new(result, count), 30, peak)
         fixed_point_triton.add_squares_with_triton(new(I64, 2), new(dtype, count), new(F32, 1))
