@@ -40,10 +40,9 @@ def accumulate(total: torch.Tensor, values: torch.Tensor, exponent: int, peak: t
 
 def move(total: torch.Tensor, values: torch.Tensor, exponent: int, peak: torch.Tensor) -> None:
     """`accumulate`, and then zero `values`. The compiled loop does both in one pass."""
-    loop = getattr(host_loops(), "move", None)  # an editable install may have an earlier build
-    if loop and values.is_cpu and values.dtype == torch.float32 and values.is_contiguous():
+    if (loops := host_loops()) and values.is_cpu and values.dtype == torch.float32 and values.is_contiguous():
         values, top, (limit, shift, _) = values.detach().view(-1), peak.numpy(), _shift_for(exponent)
-        done, size = loop(total.numpy(), values.numpy(), shift, limit)
+        done, size = loops.move(total.numpy(), values.numpy(), shift, limit)
         top[...] = max(int(top), size)
         if size < limit:
             return
