@@ -17,7 +17,7 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	adapters compat correctness integrations kernels numerics offloading process_groups rules/test_environment.py rules/test_features.py \
 	release/test_interface.py release/test_stored_files.py release/test_second_release.py release/test_python_examples.py \
 	release/test_shell_examples.py::test_commands_with_a_pretrain_script \
-	rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
+	generated_code/test_triton_kernels.py rules/test_fields.py rules/test_mode.py collectives/test_conformance.py collectives/test_group.py \
 	invariance/test_gradients.py invariance/test_reference_layout.py invariance/test_scripts.py records/test_aux_state.py records/test_state.py \
 	launch/test_guard.py launch/test_ordinary_programs.py::test_a_program_ends_as_under_python \
 	testing/test_resume_at.py testing/test_verify.py trace/test_operators.py \
@@ -25,7 +25,7 @@ TESTS_newest := tests/functional_tests $(addprefix $(SUITE)/, \
 	testing/test_runner.py::test_a_script_gets_the_variables_and_flags_and_its_crash_fails_the_case \
 	testing/test_runner.py::test_a_users_own_script_is_recorded_with_what_it_gave_tensorboard_alone)
 TESTS_te := $(SUITE)/transformer_engine $(SUITE)/spot_checks $(SUITE)/rounding \
-	$(SUITE)/selftest/test_command.py $(SUITE)/generated_code
+	$(SUITE)/selftest/test_command.py $(SUITE)/generated_code/test_inductor.py
 TESTS_trainers := $(SUITE)/integrations/test_other_trainers.py $(SUITE)/adapters
 # These two start with their longest files, so that both workers end together.
 ORDER_te := --no-loadscope-reorder

@@ -11,7 +11,8 @@ import torch
 import megatron_det
 from megatron_det.compat.patches import Patches
 
-pytestmark = [pytest.mark.needs("triton"), pytest.mark.only_in("te")]
+# Where the stand-ins for Transformer Engine are loaded, they refuse to launch a Triton kernel.
+pytestmark = [pytest.mark.needs("triton"), pytest.mark.only_in("newest")]
 
 TARGETS = {"sm_90": ("cuda", 90, 32), "sm_100": ("cuda", 100, 32), "gfx942": ("hip", "gfx942", 64)}
 # Triton compiles one variant for aligned pointers and sizes, one for others, and one for a size of 1.
