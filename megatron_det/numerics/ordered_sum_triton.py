@@ -20,6 +20,40 @@ def _add_in_pairs(tile, BLOCK: tl.constexpr, LEVELS: tl.constexpr):  # type: ign
 
 
 @triton.jit
+def _padding(rows):  # type: ignore[no-untyped-def]
+    """-0.0 pads to a power of two, and changes no number that it is added to: the odd row is carried up."""
+    if rows.dtype.element_ty == tl.float64:
+        padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
+    else:
+        padding = tl.full((1, 1), -(1 << 31), tl.int32).to(tl.float32, bitcast=True)
+    return padding
+
+
+@triton.jit
+def _widened(tile, like):  # type: ignore[no-untyped-def]
+    if tile.dtype == tl.bfloat16:
+        widened = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        widened = tile.to(like.dtype)
+    return widened
+
+
+@triton.jit
+def _rounded(total, out, COUNT: tl.constexpr, BLOCK: tl.constexpr, AVERAGE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The sum, or the mean. It is rounded here if `out` is bf16, and otherwise by the cast that stores it."""
+    if AVERAGE:
+        divisor = tl.full((BLOCK,), COUNT, total.dtype)
+        # For fp32, `/` is an approximation.
+        total = total / divisor if total.dtype == tl.float64 else tl.div_rn(total, divisor)
+    if out.dtype.element_ty == tl.bfloat16:
+        # To nearest even, in integers: Triton's bf16 conversions differ between GPU and interpreter.
+        bits = total.to(tl.uint32, bitcast=True)
+        bits = tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        total = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return total
+
+
+@triton.jit
 def _ordered_sum_kernel(  # type: ignore[no-untyped-def]
     rows,
     out,
@@ -33,31 +67,16 @@ def _ordered_sum_kernel(  # type: ignore[no-untyped-def]
     """The tree is 2**OUTER subtrees of 2**INNER rows."""
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = column < columns
-    # Pad to a power of two with -0.0, which changes no number that it is added to: the odd row is carried up.
-    if rows.dtype.element_ty == tl.float64:
-        padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
-    else:
-        padding = tl.full((1, 1), -(1 << 31), tl.int32).to(tl.float32, bitcast=True)
+    padding = _padding(rows)
     subtrees = tl.broadcast_to(padding, (BLOCK, 1 << OUTER))
     for subtree in range(((COUNT - 1) >> INNER) + 1):
         row = (subtree * (1 << INNER) + tl.arange(0, 1 << INNER)).to(tl.int64)[None, :]
         tile = tl.load(rows + column[:, None] + row * columns, mask=inside[:, None] & (row < COUNT))
-        if rows.dtype.element_ty == tl.bfloat16:
-            widened = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        else:
-            widened = tile.to(padding.dtype)
+        widened = _widened(tile, padding)
         partial = _add_in_pairs(tl.where(row < COUNT, widened, padding), BLOCK, INNER)
         subtrees = tl.where(tl.arange(0, 1 << OUTER)[None, :] == subtree, partial[:, None], subtrees)
     total = _add_in_pairs(subtrees, BLOCK, OUTER)
-    if AVERAGE:
-        divisor = tl.full((BLOCK,), COUNT, total.dtype)
-        # For fp32, `/` is an approximation.
-        total = total / divisor if total.dtype == tl.float64 else tl.div_rn(total, divisor)
-    if out.dtype.element_ty == tl.bfloat16:
-        # To nearest even, in integers: Triton's bf16 conversions differ between GPU and interpreter.
-        bits = total.to(tl.uint32, bitcast=True)
-        bits = tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        total = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    total = _rounded(total, out, COUNT, BLOCK, AVERAGE)
     tl.store(out + column, total.to(out.dtype.element_ty), mask=inside)
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_det.numerics.ordered_sum_triton import _add_in_pairs, constants
+from megatron_det.numerics.ordered_sum_triton import _add_in_pairs, _padding, _rounded, _widened, constants
 
 
 # With one variant for every length and address, the kernel that was checked is the kernel that runs.
@@ -23,24 +23,12 @@ def _peer_sum_kernel(  # type: ignore[no-untyped-def]
 ):
     peer = tl.arange(0, 1 << LEVELS)[None, :]
     rows = row + tl.load(distances + peer, mask=peer < COUNT, other=0) * UNIT
-    # -0.0 changes no number that it is added to: the odd row is carried up.
-    if row.dtype.element_ty == tl.float64:
-        padding = tl.full((1, 1), -(1 << 63), tl.int64).to(tl.float64, bitcast=True)
-    else:
-        padding = tl.full((1, 1), -(1 << 31), tl.int32).to(tl.float32, bitcast=True)
+    padding = _padding(row)
     for block in range(tl.program_id(0), tl.cdiv(columns, BLOCK), tl.num_programs(0)):
         column = block * BLOCK + tl.arange(0, BLOCK)
         tile = tl.load(rows + column[:, None], mask=peer < COUNT)
-        if row.dtype.element_ty == tl.bfloat16:
-            tile = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        total = _add_in_pairs(tl.where(peer < COUNT, tile.to(padding.dtype), padding), BLOCK, LEVELS)
-        if AVERAGE:
-            divisor = tl.full((BLOCK,), COUNT, total.dtype)
-            total = total / divisor if total.dtype == tl.float64 else tl.div_rn(total, divisor)
-        if out.dtype.element_ty == tl.bfloat16:
-            bits = total.to(tl.uint32, bitcast=True)
-            bits = tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-            total = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        total = _add_in_pairs(tl.where(peer < COUNT, _widened(tile, padding), padding), BLOCK, LEVELS)
+        total = _rounded(total, out, COUNT, BLOCK, AVERAGE)
         tl.store(out + column, total.to(out.dtype.element_ty), mask=column < columns)
 
 

@@ -118,6 +118,9 @@ def check_peer_kernel(device, counts, dtypes):
                 )
                 assert raw(out[1:-1]) == raw(expected_sum(rows.to(result), average)), (dtype, count, average)
                 assert not out[[0, -1]].any()
+        memory[places[0], 0], out = torch.nan, memory.new_zeros(rows.shape[1])
+        peer_sum_with_triton(memory[places[1]], distances, out)
+        assert out[0].isnan(), dtype
 
 
 @needs_triton
